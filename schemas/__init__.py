@@ -1,0 +1,1 @@
+"""Avro schemas, the event types and the codecs."""
