@@ -1,0 +1,1 @@
+"""What producers and consumers share: addresses, connections and an event's form on the wire."""

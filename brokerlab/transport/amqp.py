@@ -1,0 +1,254 @@
+"""A RabbitMQ connection on a thread of its own, so that heartbeats outlive any handler.
+
+This is pika's SelectConnection, not its threaded wrapper: that one cancels a channel's consumers before
+closing it, which breaks the order of a single-active queue, and does not say why a channel closed.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Self
+
+import pika
+import pika.exceptions
+from pika.spec import Basic
+
+from brokerlab.errors import BrokerError, InputError, Unreachable
+from brokerlab.transport.addresses import AmqpAddress
+
+CONNECT_SECONDS = 12.0
+REQUEST_SECONDS = 20.0
+NOT_FOUND, LOCKED = 404, 405
+
+log = logging.getLogger("brokerlab")
+
+
+class Refused(BrokerError):
+    """RabbitMQ answered a request by closing the channel."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _Waiters:
+    """Calls in progress on a channel or connection. All of them fail when it does."""
+
+    def __init__(self) -> None:
+        self.error: BrokerError | None = None
+        self._futures: set[Future[Any]] = set()
+
+    def fail(self, error: BrokerError) -> None:
+        self.error = self.error or error
+        for future in list(self._futures):
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(self.error)
+
+    def wait(self, link: "Link", start: Callable[[Callable[[Any], None]], object], seconds: float) -> Any:
+        future: Future[Any] = Future()
+
+        def answer(value: Any) -> None:
+            with contextlib.suppress(InvalidStateError):
+                future.set_result(value)
+
+        self._futures.add(future)
+        try:
+            if self.error:
+                raise self.error
+            link.soon(lambda: start(answer))
+            return future.result(seconds)
+        except TimeoutError:
+            raise Unreachable(f"RabbitMQ at {link.host} did not answer in {seconds:.0f} s") from None
+        finally:
+            self._futures.discard(future)
+
+
+class Link:
+    """One connection to one node. It does not reconnect: its owner opens another."""
+
+    def __init__(self, address: AmqpAddress, node: int, seconds: float) -> None:
+        self.node, self.host = node, address.hosts[node]
+        try:
+            parameters = pika.URLParameters(address.urls[node])
+        except (TypeError, ValueError, SyntaxError) as error:
+            raise InputError(f"bad RabbitMQ setting: {error}") from None
+        parameters.socket_timeout = parameters.stack_timeout = seconds
+        if address.tls_files:
+            parameters.ssl_options = pika.SSLOptions(address.tls_context(), parameters.host)
+        self._waiters = _Waiters()
+        self._channels: set[Channel] = set()
+        opened = threading.Event()
+        self._raw = pika.SelectConnection(
+            parameters,
+            on_open_callback=lambda _: opened.set(),
+            on_open_error_callback=self._on_closed,
+            on_close_callback=self._on_closed,
+        )
+        self._thread = threading.Thread(target=self._run, args=[opened], name="brokerlab-amqp", daemon=True)
+        self._thread.start()
+        opened.wait()
+        if self.error:
+            raise self.error
+
+    @classmethod
+    def connect(cls, address: AmqpAddress, first: int = 0) -> Self:
+        """Connect to the first node that answers, counting from `first`."""
+        count = len(address.hosts)
+        deadline = time.monotonic() + CONNECT_SECONDS
+        causes = []
+        for tried in range(count):
+            try:
+                seconds = min(10.0, max(0.5, (deadline - time.monotonic()) / (count - tried)))
+                return cls(address, (first + tried) % count, seconds)
+            except Unreachable as error:
+                causes.append(str(error))
+        raise Unreachable("; ".join(causes))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def error(self) -> BrokerError | None:
+        """Why the connection ended, or None while it lasts."""
+        return self._waiters.error
+
+    @property
+    def version(self) -> str:
+        return str((self._raw.server_properties or {}).get("version", "unknown"))
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """Run `action` on the connection's thread, in order. It is dropped if its channel has closed."""
+
+        def run() -> None:
+            with contextlib.suppress(pika.exceptions.ChannelWrongStateError, pika.exceptions.ConnectionWrongStateError):
+                action()
+
+        if not self.error:
+            self._raw.ioloop.add_callback_threadsafe(run)
+
+    def channel(self) -> "Channel":
+        def start(answer: Callable[[Any], None]) -> None:
+            self._raw.channel(on_open_callback=lambda raw: answer(Channel(self, raw, self._channels)))
+
+        channel: Channel = self._waiters.wait(self, start, REQUEST_SECONDS)
+        return channel
+
+    def close(self, seconds: float = 3.0) -> None:
+        """Wait that long for a clean close. A frozen node's connection ends later, by its heartbeat."""
+        self.soon(self._raw.close)
+        self._thread.join(seconds)
+
+    def _run(self, opened: threading.Event) -> None:
+        try:
+            self._raw.ioloop.start()
+        except Exception as error:
+            log.exception("the connection to RabbitMQ at %s failed", self.host)
+            self._on_closed(None, error)
+            with contextlib.suppress(Exception):  # the socket must close, or the broker keeps our deliveries
+                self._raw.close()
+                self._raw.ioloop.call_later(1, self._raw.ioloop.stop)
+                self._raw.ioloop.start()
+        finally:
+            self._raw.ioloop.close()
+            opened.set()
+
+    def _on_closed(self, _: object, reason: BaseException) -> None:
+        error = _explain(self.host, reason)
+        self._waiters.fail(error)
+        for channel in list(self._channels):
+            channel.waiters.fail(error)
+        self._raw.ioloop.stop()
+
+
+class Channel:
+    """Blocking calls for any thread but the connection's own. `raw` is for that thread alone."""
+
+    def __init__(self, link: Link, raw: Any, siblings: "set[Channel]") -> None:
+        self.link, self.raw = link, raw
+        self.waiters = _Waiters()
+        self._siblings = siblings
+        self._confirm: Callable[[Any], None] | None = None
+        self._returned = False
+        siblings.add(self)
+        raw.add_on_close_callback(self._on_closed)
+        raw.add_on_cancel_callback(self._on_cancelled)
+        # pika's close cancels consumers first. RabbitMQ would then feed a single-active queue's next
+        # consumer while this one still holds earlier events, so closing must not cancel.
+        self._cancel, raw.basic_cancel = raw.basic_cancel, lambda *_, **__: None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def error(self) -> BrokerError | None:
+        return self.waiters.error
+
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
+        """Call one of pika's channel methods and return the broker's reply."""
+        function = self._cancel if method == "basic_cancel" else getattr(self.raw, method)
+        return self._wait(lambda answer: function(*args, callback=answer, **options)).method
+
+    def barrier(self) -> None:
+        """Return once the broker's channel has read all that was sent, and all its answers have come."""
+        self.call("basic_qos", prefetch_count=1)  # needs no permission, and touches no present consumer
+
+    def publish(self, exchange: str, routing_key: str, body: bytes, properties: Any) -> bool:
+        """Send one message and wait for its confirm. False means that no queue took it."""
+        if self._confirm is None:
+            self.link.soon(lambda: self.raw.add_on_return_callback(self._on_returned))
+            self.call("confirm_delivery", lambda frame: self._confirm and self._confirm(frame))
+
+        def start(answer: Callable[[Any], None]) -> None:
+            self._confirm, self._returned = answer, False
+            self.raw.basic_publish(exchange, routing_key, body, properties, mandatory=True)
+
+        if not isinstance(self._wait(start).method, Basic.Ack):
+            raise Unreachable(f"RabbitMQ at {self.link.host} could not store a message")
+        return not self._returned
+
+    def close(self) -> None:
+        """Close without cancelling. Whatever is not acknowledged returns to its queue, in order."""
+        self.link.soon(self.raw.close)
+        with contextlib.suppress(BrokerError):  # the close itself ends this wait
+            self.waiters.wait(self.link, lambda _: None, 3.0)
+
+    def _wait(self, start: Callable[[Callable[[Any], None]], object]) -> Any:
+        return self.waiters.wait(self.link, start, REQUEST_SECONDS)
+
+    def _on_returned(self, *_: object) -> None:
+        self._returned = True
+
+    def _on_cancelled(self, _: object) -> None:
+        self.waiters.fail(Unreachable(f"RabbitMQ at {self.link.host} lost or deleted a queue being read"))
+
+    def _on_closed(self, _: object, reason: BaseException) -> None:
+        self._siblings.discard(self)
+        self.waiters.fail(_explain(self.link.host, reason))
+
+
+def _explain(host: str, reason: BaseException) -> BrokerError:
+    if isinstance(reason, pika.exceptions.ChannelClosedByBroker):
+        return Refused(f"RabbitMQ at {host}: {reason.reply_text}", reason.reply_code)
+    while True:  # pika wraps the cause in an error for each phase of connecting
+        inner = [*getattr(reason, "exceptions", ()), getattr(reason, "exception", None), *reason.args]
+        cause = next((each for each in inner if isinstance(each, BaseException)), None)
+        if cause is None:
+            break
+        reason = cause
+    detail = str(reason) or repr(reason)
+    if "ACCESS_REFUSED" in detail:
+        return BrokerError(f"RabbitMQ at {host} refused the user name or password")
+    if "NOT_ALLOWED" in detail:
+        return BrokerError(f"RabbitMQ at {host} refused access: {detail}")
+    if "Timeout" in type(reason).__name__:
+        detail = "no answer in time"
+    return Unreachable(f"cannot reach RabbitMQ at {host}: {detail}")

@@ -1,0 +1,45 @@
+"""Maps records to and from AMQP messages."""
+
+import copy
+import time
+from typing import Any
+
+from pika import BasicProperties
+
+from brokerlab.transport.record import Headers, Record
+
+KEY_HEADER = "brokerlab-key"
+TIME_HEADER = "brokerlab-time"
+"""When the event was sent, in milliseconds. AMQP's own timestamp counts whole seconds."""
+PERSISTENT = 2
+
+_NOT_COPIED = {"x-delivery-count", "x-acquired-count", "x-stream-offset", "CC", "BCC"}
+
+
+def properties_of(record: Record) -> BasicProperties:
+    headers: dict[str, Any] = {TIME_HEADER: time.time_ns() // 1_000_000}
+    if record.key is not None:
+        try:
+            headers[KEY_HEADER] = record.key.decode()
+        except UnicodeDecodeError:
+            headers[KEY_HEADER] = record.key
+    headers.update(record.headers)
+    if record.properties is None:
+        return BasicProperties(delivery_mode=PERSISTENT, message_id=record.id, headers=headers)
+    # A copy must not expire, be routed a second time, or be refused for naming another user.
+    properties: BasicProperties = copy.copy(record.properties)
+    properties.delivery_mode, properties.expiration, properties.user_id = PERSISTENT, None, None
+    properties.headers = {name: value for name, value in headers.items() if name not in _NOT_COPIED}
+    return properties
+
+
+def identify(properties: BasicProperties) -> tuple[str | None, bytes | None, Headers]:
+    """The event's id, its key and its other headers."""
+    headers = dict(properties.headers or ())
+    key = headers.pop(KEY_HEADER, None)
+    if not isinstance(key, bytes | None):
+        key = str(key).encode()
+    identity: Any = properties.message_id or None
+    if isinstance(identity, bytes):
+        identity = identity.decode(errors="backslashreplace")
+    return identity, key, list(headers.items())

@@ -1,0 +1,85 @@
+"""Opens Kafka clients, translates their errors, and maps records to and from Kafka messages."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from brokerlab.errors import BrokerError, InputError, Unreachable
+from brokerlab.transport.addresses import KafkaAddress
+from brokerlab.transport.record import Headers, Record, text
+
+ID_HEADER = "brokerlab-id"
+REQUEST_SECONDS = 10.0
+
+Client = TypeVar("Client")
+
+_DEFAULTS = {"reconnect.backoff.max.ms": 1000, "socket.nagle.disable": True, "log_level": 2}
+_TRANSIENT = {
+    KafkaError._TRANSPORT,
+    KafkaError._TIMED_OUT,
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._WAIT_COORD,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError.UNKNOWN_TOPIC_OR_PART,  # a node may not have heard of a new topic yet
+}
+DENIED = {
+    KafkaError._AUTHENTICATION,
+    KafkaError._SSL,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+}
+
+log = logging.getLogger("brokerlab")
+
+
+def open_client(
+    kind: Callable[[dict[str, Any]], Client],
+    address: KafkaAddress,
+    defaults: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+) -> Client:
+    """The user's settings override `defaults`, and may not contradict `fixed`, which brokerlab relies on."""
+    for name, value in (fixed or {}).items():
+        if str(address.settings.get(name, value)).lower() != str(value).lower():
+            raise InputError(f"the Kafka setting {name} is brokerlab's own and cannot be changed")
+
+    def report(error: KafkaError) -> None:
+        level = logging.WARNING if error.code() in {KafkaError._ALL_BROKERS_DOWN, *DENIED} else logging.INFO
+        log.log(level, "%s: %s", address, error.str())
+
+    config = {**_DEFAULTS, "error_cb": report, **(defaults or {}), **address.settings, **(fixed or {})}
+    try:
+        return kind(config)
+    except KafkaException as error:
+        raise InputError(f"bad Kafka setting: {error.args[0].str()}") from None
+
+
+def translate(address: KafkaAddress, doing: str, error: KafkaError) -> BrokerError:
+    kind = Unreachable if error.code() in _TRANSIENT else BrokerError
+    return kind(f"{address}: cannot {doing}: {error.str()}")
+
+
+def wire_headers(record: Record) -> list[tuple[str, Any]]:
+    return list(record.headers) if record.id is None else [(ID_HEADER, record.id), *record.headers]
+
+
+def identify(message: Message) -> tuple[str, Headers]:
+    """The event's id, which is its log position if it carries none, and its other headers."""
+    try:
+        headers: Any = message.headers() or ()
+    except (UnicodeDecodeError, SystemError):  # a header's name is not UTF-8, and the client gives up
+        headers = ()
+    for index, (name, value) in enumerate(headers):
+        if name == ID_HEADER and value:
+            del headers[index]
+            return text(value), headers
+    return f"{message.topic()}:{message.partition()}:{message.offset()}", headers

@@ -1,0 +1,28 @@
+"""An event as bytes, the same for both brokers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Headers = Sequence[tuple[str, Any]]
+
+FORMAT = "1"
+FORMAT_HEADER = "brokerlab-format"
+"""Absent means format 1, which saves a header on every event and lets other programs' events in."""
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    id: str | None
+    key: bytes | None
+    body: bytes | None
+    headers: Headers = ()
+    shard: int | None = None
+    """Where the record goes or came from. None lets the key decide."""
+    properties: Any = None
+    """AMQP properties to keep when a record is copied."""
+
+
+def text(value: Any) -> str:
+    """A header's value as text, whatever type the writer gave it."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,75 @@
+"""Reads a RabbitMQ stream without joining a group. Reading changes nothing."""
+
+import queue
+import time
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from brokerlab.errors import Unreachable
+from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Link
+
+OFFSET_HEADER = "x-stream-offset"
+_EMPTY_AFTER_SECONDS = 0.5
+_PREFETCH = 200
+
+
+def end_offsets(link: Link, streams: Sequence[str]) -> list[int]:
+    """The offset that each stream's next message will get.
+
+    AMQP cannot ask, and a stream's message count lags by seconds. So this reads each stream's last chunk,
+    and takes one that stays silent, with a count of zero, to be empty.
+    """
+    ends = [0] * len(streams)
+
+    def note(index: int, _: object, __: object, properties: Any, ___: object) -> None:
+        ends[index] = properties.headers[OFFSET_HEADER] + 1
+
+    with ExitStack() as stack:
+        channels = [stack.enter_context(link.channel()) for _ in streams]
+        for index, (channel, stream) in enumerate(zip(channels, streams, strict=True)):
+            channel.call("basic_qos", prefetch_count=2**16 - 1)
+            channel.call("basic_consume", stream, partial(note, index), arguments={OFFSET_HEADER: "last"})
+        started = time.monotonic()
+        for index, (channel, stream) in enumerate(zip(channels, streams, strict=True)):
+            while not ends[index]:
+                waited = time.monotonic() - started
+                if (
+                    waited > _EMPTY_AFTER_SECONDS
+                    and not channel.call("queue_declare", stream, passive=True).message_count
+                ):
+                    break
+                if waited > REQUEST_SECONDS:
+                    raise Unreachable(f"the stream {stream} did not answer")
+                time.sleep(0.005)
+            channel.barrier()  # the rest of the chunk comes first
+    return ends
+
+
+def read(link: Link, stream: str, start: int | datetime, end: int) -> Generator[tuple[int, Any, bytes], None, None]:
+    """Each message's offset, properties and body, up to `end`. A time may start early, by a chunk."""
+    if not end or (isinstance(start, int) and start >= end):
+        return
+    arrivals: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+    with link.channel() as channel:
+        channel.call("basic_qos", prefetch_count=_PREFETCH)
+        channel.call("basic_consume", stream, lambda *message: arrivals.put(message), arguments={OFFSET_HEADER: start})
+        offset = -1
+        while offset + 1 < end:
+            try:
+                _, method, properties, body = arrivals.get(timeout=REQUEST_SECONDS if isinstance(start, int) else 2)
+            except queue.Empty:
+                if offset < 0 and not isinstance(start, int) and not channel.error:
+                    return  # the time is later than every message
+                raise channel.error or Unreachable(f"the stream {stream} stopped answering") from None
+            offset = properties.headers[OFFSET_HEADER]
+            _grant(channel, method.delivery_tag)
+            if offset < end:
+                yield offset, properties, body
+
+
+def _grant(channel: Channel, tag: int) -> None:
+    if tag % (_PREFETCH // 2) == 0:
+        channel.link.soon(lambda: channel.raw.basic_ack(tag, multiple=True))

@@ -1,0 +1,1 @@
+"""The producer, its sender for each broker, and the outbox."""

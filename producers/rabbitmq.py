@@ -1,0 +1,221 @@
+"""Sends records to RabbitMQ with pipelined confirms, and sends again what a lost connection left open."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from pika.spec import Basic
+
+from brokerlab.errors import BrokerError, BrokerlabError
+from brokerlab.producers.contract import BUFFER_BYTES, Done, Limits, Outcome, Receipt
+from brokerlab.transport.addresses import AmqpAddress
+from brokerlab.transport.amqp import Channel, Link, Refused
+from brokerlab.transport.amqp_messages import properties_of
+from brokerlab.transport.record import Record
+
+Route = Callable[[Record], tuple[str, str, int]]
+"""Gives a record's exchange, routing key and shard."""
+
+IN_FLIGHT = 1000
+_TICK = 0.05
+
+log = logging.getLogger("brokerlab")
+
+
+@dataclass(slots=True, eq=False)
+class _Send:
+    record: Record
+    done: Done
+    deadline: float
+    exchange: str
+    routing_key: str
+    shard: int
+    properties: Any
+    published: bool = False
+    returned: bool = False
+
+
+class RabbitSender:
+    """With `ordered`, a key has one unconfirmed send at a time, so sending again never reorders it."""
+
+    def __init__(self, address: AmqpAddress, route: Route, limits: Limits, *, ordered: bool) -> None:
+        self._address, self._route, self._limits, self._ordered = address, route, limits, ordered
+        self._changed = threading.Condition()
+        self._open: OrderedDict[_Send, None] = OrderedDict()  # every send that has not ended, oldest first
+        self._by_key: dict[bytes, deque[_Send]] = {}
+        self._ready: deque[_Send] = deque()
+        self._flying: OrderedDict[int, _Send] = OrderedDict()
+        self._bytes = self._last_tag = 0
+        self._channel: Channel | None = None
+        self._pump_due = False
+        self._pause, self._paused_until = _TICK, 0.0
+        self._trouble = ""
+        self._closed = threading.Event()
+        self._keeper = threading.Thread(target=self._keep_connected, name="brokerlab-sender", daemon=True)
+        self._keeper.start()
+
+    def offer(self, record: Record, done: Done) -> bool:
+        with self._changed:
+            if len(self._open) >= self._limits.buffer or self._bytes >= BUFFER_BYTES:
+                self._expire()
+                return False
+            deadline = time.monotonic() + self._limits.timeout
+            send = _Send(record, done, deadline, *self._route(record), properties_of(record))
+            self._open[send] = None
+            self._bytes += len(record.body or b"")
+            if self._ordered and record.key is not None:
+                queue = self._by_key.setdefault(record.key, deque())
+                queue.append(send)
+                if len(queue) > 1:
+                    return True
+            self._ready.append(send)
+            self._schedule_pump()
+        return True
+
+    def wait(self) -> None:
+        with self._changed:
+            if self._open:
+                self._changed.wait(_TICK)
+            self._expire()
+
+    def flush(self) -> None:
+        last = time.monotonic() + self._limits.timeout
+        with self._changed:
+            while self._open and next(iter(self._open)).deadline <= last:
+                self.wait()
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._changed:
+            self._give_up(float("inf"), "the producer was closed")
+        self._keeper.join(1)
+
+    def _keep_connected(self) -> None:
+        node = 0
+        while not self._closed.is_set():
+            try:
+                with Link.connect(self._address, node) as link:
+                    node = link.node + 1
+                    self._serve(link.channel())
+            except BrokerlabError as error:
+                with self._changed:
+                    if self._trouble != str(error):
+                        log.warning("%s; connecting again", error)
+                    self._trouble = str(error)
+                    self._expire()
+                self._closed.wait(0.2)
+
+    def _serve(self, channel: Channel) -> None:
+        channel.link.soon(lambda: channel.raw.add_on_return_callback(self._on_return))
+        channel.call("confirm_delivery", partial(self._on_confirm, channel))
+        with self._changed:
+            self._channel, self._last_tag, self._pump_due, self._trouble = channel, 0, False, ""
+            self._schedule_pump()
+        while not self._closed.wait(_TICK) and not channel.error:
+            with self._changed:
+                self._expire()
+                self._schedule_pump()
+        error: BrokerError | None = channel.error
+        with self._changed:
+            self._channel = None
+            flying = [send for send in self._flying.values() if send in self._open]
+            self._flying.clear()
+            if isinstance(error, Refused):  # such as a missing exchange; which send caused it is not told
+                for send in flying:
+                    self._end(send, "unknown", str(error), permanent=True)
+                self._changed.notify_all()
+            else:
+                self._ready.extendleft(sorted(flying, key=attrgetter("deadline"), reverse=True))
+        if error:
+            raise error
+
+    def _schedule_pump(self) -> None:
+        if self._channel and self._ready and not self._pump_due:
+            self._pump_due = True
+            self._channel.link.soon(partial(self._pump, self._channel))
+
+    def _pump(self, channel: Channel) -> None:
+        with self._changed:
+            if channel is not self._channel:
+                return
+            self._pump_due = False
+            if time.monotonic() < self._paused_until or not channel.raw.is_open:
+                return
+            publish = channel.raw.basic_publish
+            while self._ready and len(self._flying) < IN_FLIGHT:
+                send = self._ready.popleft()
+                if send in self._open:
+                    send.published, send.returned = True, False
+                    self._last_tag += 1
+                    self._flying[self._last_tag] = send
+                    publish(send.exchange, send.routing_key, send.record.body or b"", send.properties, True)
+
+    def _on_return(self, _: object, method: Any, properties: Any, body: bytes) -> None:
+        with self._changed:
+            for send in self._flying.values():
+                same_way = (send.exchange, send.routing_key) == (method.exchange, method.routing_key)
+                if same_way and not send.returned and send.properties.message_id == properties.message_id:
+                    send.returned = True
+                    return
+
+    def _on_confirm(self, channel: Channel, frame: Any) -> None:
+        method = frame.method
+        with self._changed:
+            if channel is not self._channel:
+                return
+            flying, sends = self._flying, []
+            while method.multiple and flying and next(iter(flying)) < method.delivery_tag:
+                sends.append(flying.popitem(last=False)[1])
+            if method.delivery_tag in flying:
+                sends.append(flying.pop(method.delivery_tag))
+            sends = [send for send in sends if send in self._open]
+            if isinstance(method, Basic.Ack):
+                self._pause, self._trouble = _TICK, ""
+                for send in sends:
+                    if send.returned:
+                        target = send.exchange or send.routing_key
+                        reason = f"no queue takes what is sent to {target}: create a group first"
+                        self._end(send, "refused", reason, permanent=True)
+                    else:
+                        self._end(send, "confirmed")
+                self._changed.notify_all()
+            else:
+                self._send_again(sends)
+            self._pump(channel)
+
+    def _send_again(self, sends: list[_Send]) -> None:
+        self._trouble = "a queue is full or away"
+        self._ready.extendleft(reversed(sends))
+        now = time.monotonic()
+        if now >= self._paused_until:
+            self._paused_until, self._pause = now + self._pause, min(0.5, self._pause * 2)
+
+    def _expire(self) -> None:
+        waited = f"{self._address} gave no confirm in {self._limits.timeout:g} s"
+        self._give_up(time.monotonic(), f"{waited}: {self._trouble}" if self._trouble else waited)
+
+    def _give_up(self, until: float, reason: str) -> None:
+        while self._open and (send := next(iter(self._open))).deadline <= until:
+            self._end(send, "unknown" if send.published else "refused", reason)
+            self._changed.notify_all()
+        while self._ready and self._ready[0] not in self._open:
+            self._ready.popleft()
+
+    def _end(self, send: _Send, outcome: Outcome, reason: str = "", *, permanent: bool = False) -> None:
+        record = send.record
+        del self._open[send]
+        self._bytes -= len(record.body or b"")
+        if self._ordered and record.key is not None:
+            queue = self._by_key[record.key]
+            queue.popleft()
+            if queue:
+                self._ready.append(queue[0])
+            else:
+                del self._by_key[record.key]
+        send.done(Receipt(record.id, outcome, send.shard, reason, permanent))
