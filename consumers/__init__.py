@@ -1,0 +1,1 @@
+"""The consume loop, its policies, and a source for each delivery model."""

@@ -1,0 +1,111 @@
+"""What a handler sees, and what the loop needs from a broker."""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from brokerlab.transport.record import Record
+
+
+@dataclass(slots=True)
+class Message:
+    """One event, decoded. Returning from the handler means done, and raising means failed."""
+
+    id: str | None
+    """None only for another program's event on a queue, sent without a message id."""
+    key: str | None
+    value: Any
+    group: str
+    attempt: int = 1
+    """Counts from 1, within this consumer."""
+    topic: str = ""
+    shard: int = 0
+    offset: int | None = None
+    """None on a queue, and for a redriven event."""
+    headers: dict[str, Any] = field(default_factory=dict)
+
+
+class DoNotRetry(Exception):
+    """Raise this from a handler to send the event straight to the dead letters."""
+
+
+@dataclass(slots=True, eq=False)
+class Delivery(Record):
+    offset: int | None = None
+    feed: Hashable = None
+    """The partition or subscription that it came by. A feed is given and taken away as a whole."""
+    token: Any = None
+    """The source's own handle."""
+    returns: int = 0
+    """How often the broker took it back unsettled, where the broker counts that."""
+    last_chance: bool = False
+    """The broker drops it if it comes back once more."""
+
+
+Settlement = Literal["done", "retry"]
+"""Done covers handled and dead-lettered. Retry hands the event back to a queue."""
+
+Release = Callable[[Collection[Hashable]], None]
+"""Drops the unstarted deliveries of those feeds, waits for the started ones, and settles them."""
+
+
+class Source(Protocol):
+    """One group member's connection. One thread makes every call but `wake`."""
+
+    can_requeue: bool
+
+    def open(self, release: Release) -> None:
+        """Join the group. The source calls `release` from within `poll`, before it lets a feed go."""
+
+    def poll(self, timeout: float) -> list[Delivery]:
+        """New deliveries, in order within each feed. Unsettled ones never exceed the prefetch."""
+
+    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
+        """Note how a delivery ended. The broker hears of it at a later `commit`."""
+
+    def commit(self, *, wait: bool) -> None:
+        """Pass on settlements: at the source's own pace, or with `wait` now and until the broker has them.
+
+        A commit that fails is logged. Its events come again.
+        """
+
+    def shards(self) -> frozenset[int] | None:
+        """The shards that this member owns, or None where the broker does not say."""
+
+    def caught_up(self) -> bool:
+        """Whether the broker has nothing more for this member. May ask the broker."""
+
+    def wake(self) -> None:
+        """There is something to settle: cut short a `poll` that is waiting."""
+
+    def close(self) -> None:
+        """Commit and leave. Unsettled deliveries go to other members."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    error_type: str
+    message: str
+    trace: str
+    attempts: int
+
+
+class DeadLetterWriter(Protocol):
+    def write(self, delivery: Delivery, failure: Failure) -> None:
+        """Return once the broker has confirmed the letter. Raise Unreachable if a later try may work."""
+
+    def close(self) -> None: ...
+
+
+class Strikes(Protocol):
+    """Counts, in the broker, how often an event was started and never came to an end.
+
+    A broker's own count cannot tell the event that kills a process from those fetched beside it.
+    """
+
+    def add(self, delivery: Delivery) -> int:
+        """Record one more start, and return how many there were before it."""
+
+    def clear(self, delivery: Delivery) -> None: ...
+
+    def close(self) -> None: ...

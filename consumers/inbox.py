@@ -1,0 +1,98 @@
+"""Makes a handler's database writes happen once, however often its event is delivered."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from brokerlab.consumers.contract import DoNotRetry, Message
+from brokerlab.errors import InputError
+
+TABLE = "brokerlab_inbox_v1"
+_CREATE = f"""
+CREATE TABLE IF NOT EXISTS {TABLE} (
+    topic TEXT NOT NULL, consumer_group TEXT NOT NULL, id TEXT NOT NULL, processed_at BIGINT NOT NULL,
+    PRIMARY KEY (topic, consumer_group, id)
+)"""
+_MARKS = {"qmark": "?", "format": "%s", "pyformat": "%s"}
+
+Effect = Callable[[Message, Any], object]
+"""Takes the message and a cursor. It must not commit or roll back."""
+
+
+class Inbox:
+    """Stores an event's id in the same transaction as its effect, in SQLite or PostgreSQL.
+
+    Only what the effect writes through its cursor happens once. An email or an HTTP call may repeat.
+    `database` is a DB-API connection, which handlers then take in turn, or a function that opens one,
+    which gives each thread its own and opens another after a failure.
+    """
+
+    def __init__(self, database: Any) -> None:
+        self._shared = database if hasattr(database, "cursor") else None
+        self._connect = database
+        self._turn = threading.Lock() if self._shared else nullcontext()
+        self._local = threading.local()
+        try:
+            self._create()
+        except Exception:  # in PostgreSQL, the loser of a race to create the table fails
+            self._create()
+
+    def once(self, effect: Effect) -> Callable[[Message], bool]:
+        """A handler that runs `effect` unless its event was processed before, and says whether it ran."""
+
+        def handle(message: Message) -> bool:
+            if message.id is None:
+                raise DoNotRetry("the event has no id, so the inbox cannot tell it from a repeat")
+            row = (message.topic, message.group, message.id, int(time.time() * 1000))
+            with self._transaction() as (cursor, mark):
+                cursor.execute(f"INSERT INTO {TABLE} VALUES ({', '.join([mark] * 4)}) ON CONFLICT DO NOTHING", row)
+                if not cursor.rowcount:
+                    return False
+                effect(message, cursor)
+                # After an error that the effect swallowed, PostgreSQL's commit would silently roll back.
+                cursor.execute("SELECT 1")
+            return True
+
+        return handle
+
+    def prune(self, older_than: timedelta) -> int:
+        """Forget ids processed longer ago than that, and return how many. Their events could take effect again."""
+        limit = int((time.time() - older_than.total_seconds()) * 1000)
+        with self._transaction() as (cursor, mark):
+            cursor.execute(f"DELETE FROM {TABLE} WHERE processed_at < {mark}", (limit,))
+            return int(cursor.rowcount)
+
+    def _create(self) -> None:
+        with self._transaction() as (cursor, _):
+            cursor.execute(_CREATE)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[tuple[Any, str]]:
+        with self._turn:
+            connection = self._shared or getattr(self._local, "connection", None) or self._connect()
+            mark = _placeholder(connection)
+            self._local.connection = None
+            try:
+                with closing(connection.cursor()) as cursor:
+                    yield cursor, mark
+                connection.commit()
+            except BaseException:
+                connection.rollback() if self._shared else connection.close()
+                raise
+            self._local.connection = connection
+
+
+def _placeholder(connection: Any) -> str:
+    if getattr(connection, "autocommit", None) is True or (
+        hasattr(connection, "in_transaction") and connection.isolation_level is None
+    ):
+        raise InputError("the inbox needs transactions, but this connection commits each statement")
+    for kind in type(connection).__mro__:
+        style = getattr(sys.modules.get(kind.__module__.partition(".")[0]), "paramstyle", None)
+        if style in _MARKS:
+            return _MARKS[style]
+    raise InputError(f"{type(connection).__name__} is not a DB-API connection to SQLite or PostgreSQL")

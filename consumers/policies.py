@@ -1,0 +1,43 @@
+"""When to commit and how to retry, as frozen values."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+from brokerlab.errors import InputError
+
+Commit = Literal["after", "unsafe-first"]
+"""After the work, a crash repeats events. Before it, a crash loses them."""
+
+
+@dataclass(frozen=True)
+class Retry:
+    """A failed event waits in place, so later events of its key wait with it."""
+
+    attempts: int | None = 3
+    """Tries before the dead letters. None never gives up, and never writes a dead letter."""
+    delay: float = 0.2
+    """Seconds before the second try."""
+    factor: float = 2.0
+    """Each wait is this many times the last. 1 is a fixed back-off."""
+    max_delay: float = 60.0
+    jitter: float = 0.2
+    """Each wait is shortened by a random part of itself, up to this."""
+    crashes: int = 3
+    """Crashes pinned on one event before it is set aside, where the broker counts deliveries."""
+    unsafe_requeue: bool = False
+    """Hand a failed event back to its queue. That breaks key order, and the broker decides its end."""
+
+    def __post_init__(self) -> None:
+        if (self.attempts is not None and self.attempts < 1) or self.crashes < 1:
+            raise InputError("attempts and crashes must be at least 1")
+        if not (self.delay >= 0 and self.max_delay >= 0 and self.factor >= 1 and 0 <= self.jitter <= 1):
+            raise InputError("delays must not be negative, factor must be at least 1, and jitter 0 to 1")
+
+    def wait_after(self, attempt: int) -> float:
+        ceiling = max(self.max_delay, self.delay)
+        try:
+            wait = min(ceiling, self.delay * float(self.factor) ** (attempt - 1))
+        except OverflowError:
+            wait = ceiling if self.delay else 0.0
+        return wait * (1 - self.jitter * random.random())

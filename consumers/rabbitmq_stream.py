@@ -1,0 +1,189 @@
+"""A member of a group that reads RabbitMQ streams. AMQP 0-9-1 has no such groups: checkpoints.py adds them."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from brokerlab.consumers import checkpoints
+from brokerlab.consumers.amqp_source import AmqpSource
+from brokerlab.consumers.checkpoints import Checkpoint
+from brokerlab.consumers.claims import Claims
+from brokerlab.consumers.contract import Delivery, Settlement
+from brokerlab.consumers.progress import Progress
+from brokerlab.consumers.subscription import Subscription
+from brokerlab.errors import BrokerError
+from brokerlab.transport.addresses import AmqpAddress
+from brokerlab.transport.amqp import Link
+from brokerlab.transport.streams import OFFSET_HEADER, end_offsets
+
+COMMIT_SECONDS = 0.2
+_RENEW_SECONDS = 10.0
+_ECHO_SECONDS = 5.0
+"""A checkpoint that does not come back in this time went unsent because another member outranks this one."""
+_REDRIVE_PREFETCH = 100
+
+log = logging.getLogger("brokerlab")
+
+
+@dataclass(frozen=True)
+class ShardNames:
+    stream: str
+    checkpoints: str
+    redrive: str
+
+
+@dataclass
+class _Shard:
+    number: int
+    tokens: Subscription
+    best: Checkpoint = field(default_factory=Checkpoint)
+    held: list[int] = field(default_factory=list)
+    awaited: str | None = None
+    written_at: float = 0.0
+    progress: Progress | None = None
+    """Set while this member owns the shard."""
+    readers: list[Subscription] = field(default_factory=list)
+
+
+class StreamSource(AmqpSource):
+    can_requeue = False
+
+    def __init__(self, address: AmqpAddress, names: Sequence[ShardNames], prefetch: int, claims: Claims) -> None:
+        super().__init__(address)
+        self._names, self._prefetch, self._claims = names, prefetch, claims
+        self._shards: dict[int, _Shard] = {}
+
+    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
+        super().settle(delivery, settlement)  # on a stream this only makes room for more
+        progress = self._shards[delivery.shard or 0].progress
+        if delivery.offset is not None and progress is not None:
+            progress.settle(delivery.offset)
+
+    def commit(self, *, wait: bool) -> None:
+        super().commit(wait=False)
+        if wait:
+            for shard in self._shards.values():
+                self._save(shard)
+
+    def shards(self) -> frozenset[int]:
+        owned = (number for number, shard in self._shards.items() if shard.progress is not None)
+        return frozenset(owned if self._link else ())
+
+    def close(self) -> None:
+        self.commit(wait=True)
+        for shard in self._shards.values():  # readers first: the tokens pass the shard on
+            for reader in shard.readers:
+                if not reader.closed:
+                    self._unsubscribe(reader)
+        super().close()
+
+    def _join(self) -> None:
+        assert self._link
+        self._shards = {}
+        self._claims.listen(self._link)
+        for number, names in enumerate(self._names):
+            self._stand_by(number)
+            # Without a message in the queue, nobody would learn that they own the shard.
+            checkpoints.write(self._shards[number].tokens.channel, names.checkpoints, Checkpoint())
+        self._claims.announce()
+
+    def _stand_by(self, number: int) -> None:
+        name = self._names[number].checkpoints
+        self._shards[number] = _Shard(number, self._subscribe(name, number, 0, priority=self._claims.mine[number]))
+
+    def _read(self, subscription: Subscription, tag: int, properties: Any, body: bytes) -> Delivery | None:
+        shard = self._shards[subscription.shard]
+        delivery = subscription.delivery(tag, properties, body)
+        if subscription is shard.tokens:
+            self._take_token(shard, tag, Checkpoint.parse(body))
+            return None
+        delivery.returns = 0
+        if subscription is shard.readers[0] and shard.progress is not None:
+            delivery.offset = offset = properties.headers[OFFSET_HEADER]
+            if not shard.progress.deliver(offset):
+                subscription.settle(tag, "done")
+                return None
+        return delivery
+
+    def _take_token(self, shard: _Shard, tag: int, token: Checkpoint) -> None:
+        shard.best = max(shard.best, token)
+        if token.nonce == shard.awaited:  # every earlier checkpoint has now been seen
+            shard.awaited = None
+            if token >= shard.best:
+                for older in shard.held:
+                    shard.tokens.settle(older, "done")
+                shard.held.clear()
+            if shard.progress is None:
+                self._own(shard)
+        elif shard.progress is None and shard.awaited is None:
+            self._write(shard, shard.best)
+        shard.held.append(tag)
+
+    def _own(self, shard: _Shard) -> None:
+        names, number = self._names[shard.number], shard.number
+        shard.progress = Progress(shard.best.offset, shard.best.note)
+        shard.readers = [
+            self._subscribe(names.stream, number, self._prefetch, stream_offset=shard.best.offset),
+            self._subscribe(names.redrive, number, _REDRIVE_PREFETCH, priority=0),
+        ]
+
+    def _write(self, shard: _Shard, checkpoint: Checkpoint) -> None:
+        stamped = checkpoint.stamped()
+        checkpoints.write(shard.tokens.channel, self._names[shard.number].checkpoints, stamped)
+        shard.best, shard.awaited, shard.written_at = (
+            max(shard.best, stamped),
+            stamped.nonce,
+            time.monotonic(),
+        )
+
+    def _news(self, shard: _Shard) -> Checkpoint | None:
+        """The position, if it differs from the last one stored."""
+        best = shard.best
+        now = shard.progress.checkpoint() if shard.progress is not None else None
+        if now is None or now == (best.offset, best.note):
+            return None
+        epoch = best.epoch + (now[0] < best.offset)  # a stream that was made anew starts again from 0
+        return Checkpoint(epoch, now[0], best.serial + 1, now[1])
+
+    def _save(self, shard: _Shard) -> None:
+        try:
+            if not shard.tokens.closed and (news := self._news(shard)):
+                self._write(shard, news)
+        except BrokerError as error:
+            log.warning("%s; events may repeat", error)
+
+    def _tend(self) -> None:
+        leaving = {number for number in self._claims.outranked() if self._shards[number].held}
+        for number, shard in self._shards.items():
+            age = time.monotonic() - shard.written_at
+            if shard.awaited:
+                if age > _ECHO_SECONDS and all(mail[0] is not shard.tokens for mail in list(self._mail)):
+                    leaving.add(number)
+            elif shard.progress is not None and age > COMMIT_SECONDS and number not in leaving:
+                if news := self._news(shard):
+                    self._write(shard, news)
+                elif age > _RENEW_SECONDS:
+                    self._write(shard, shard.best)
+        if leaving:
+            self._release({reader for number in leaving for reader in self._shards[number].readers})
+        for number in leaving:
+            shard = self._shards[number]
+            self._save(shard)
+            for subscription in (*shard.readers, shard.tokens):
+                self._unsubscribe(subscription)
+            self._stand_by(number)
+
+    def _drained(self, link: Link) -> bool:
+        owned = {n: shard.progress for n, shard in self._shards.items() if shard.progress is not None}
+        with link.channel() as channel:
+            for number, names in enumerate(self._names):
+                if number in owned:
+                    if channel.call("queue_declare", names.redrive, passive=True).message_count:
+                        return False
+                elif channel.call("queue_declare", names.checkpoints, passive=True).consumer_count < 2:
+                    return False  # nobody else has it, so it is on its way here
+        ends = end_offsets(link, [self._names[number].stream for number in owned])
+        positions = [(progress.checkpoint() or (0,))[0] for progress in owned.values()]
+        return all(position >= end for position, end in zip(positions, ends, strict=True))
