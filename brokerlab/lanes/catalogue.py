@@ -1,0 +1,61 @@
+"""The lanes by name, and what each promises."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from brokerlab.errors import InputError
+from brokerlab.transport.addresses import Broker
+
+
+@dataclass(frozen=True)
+class Promises:
+    name: str
+    broker: Broker
+    implementation: str
+    """Imported at first use, so that a process loads one broker's client only."""
+    ordered: bool = False
+    """Each shard has one owner in a group, so a key's events are handled in order."""
+    replay: Literal["no", "from the start", "from anywhere"] = "no"
+    commits_positions: bool = False
+    """A group's progress is one position for each shard, so it cannot pass an unsettled event."""
+    counts_deliveries: bool = False
+    supplied: str = ""
+    """What brokerlab adds that the broker lacks."""
+
+    @property
+    def replays(self) -> bool:
+        return self.replay != "no"
+
+
+LANES = {
+    lane.name: lane
+    for lane in (
+        Promises("kafka", "kafka", "kafka:KafkaLane", ordered=True, replay="from anywhere", commits_positions=True),
+        Promises("kafka-share", "kafka", "kafka_share:ShareLane", replay="from the start", counts_deliveries=True),
+        Promises("rabbitmq-classic", "rabbitmq", "rabbitmq_queues:ClassicLane"),
+        Promises("rabbitmq-quorum", "rabbitmq", "rabbitmq_queues:QuorumLane", counts_deliveries=True),
+        Promises(
+            "rabbitmq-keyed",
+            "rabbitmq",
+            "rabbitmq_queues:KeyedLane",
+            ordered=True,
+            counts_deliveries=True,
+            supplied="hashes keys to queues, and spreads the queues over consumers",
+        ),
+        Promises(
+            "rabbitmq-stream",
+            "rabbitmq",
+            "rabbitmq_stream:StreamLane",
+            ordered=True,
+            replay="from anywhere",
+            commits_positions=True,
+            supplied="hashes keys to streams, and adds groups and their stored positions",
+        ),
+    )
+}
+
+
+def promises_of(lane: str) -> Promises:
+    if lane not in LANES:
+        raise InputError(f"unknown lane {lane!r}: choose from {', '.join(LANES)}")
+    return LANES[lane]

@@ -1,0 +1,135 @@
+"""The `kafka-share` lane: the same topic, read by a share group."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+from confluent_kafka.admin import ConfigSource
+
+from brokerlab.consumers.contract import Delivery, Source, Strikes
+from brokerlab.consumers.kafka_share import ShareSource
+from brokerlab.errors import BrokerError, InputError, Unreachable
+from brokerlab.lanes.contract import Appetite
+from brokerlab.lanes.kafka import KafkaLane
+from brokerlab.lanes.start import Start
+from brokerlab.producers.contract import Limits, Sender, SendError, send_all
+from brokerlab.producers.kafka import KafkaSender
+from brokerlab.transport.record import Record
+
+_RESET, _LIMIT = "share.auto.offset.reset", "share.delivery.count.limit"
+_DEFAULT_LIMIT, _HIGHEST_LIMIT = 5, 10
+_BATCH = 10
+"""A member is handed whole producer batches, and must settle each within one lock."""
+_END_MARK = "brokerlab-audit"
+
+
+class ShareLane(KafkaLane):
+    def group_id(self, group: str) -> str:
+        """A share group's settings cover all its topics, and its id cannot be a consumer group's."""
+        return f"{self.topic}:share:{group}"
+
+    def redrive_topic(self, group: str) -> str:
+        return f"{self.topic}.share-redrive.{group}"
+
+    def _place_if_new(self, group: str, start: Start) -> bool:
+        config = self.admin.group_config(self.group_id(group))
+        if _RESET not in config:
+            raise BrokerError(f"{self.address} has no share groups: they need Kafka 4.2")
+        if ConfigSource(config[_RESET].source) == ConfigSource.GROUP_CONFIG:
+            return False
+        limit = self.setup.storage.get(_LIMIT, _HIGHEST_LIMIT) if _LIMIT in config else None
+        self._configure(group, start, **({_LIMIT: str(limit)} if limit else {}))
+        return True
+
+    def create(self, shards: int) -> int:
+        config = {name: value for name, value in self.setup.storage_over({}).items() if name != _LIMIT}
+        return self.admin.ensure_topic(self.topic, shards, config)
+
+    def rewind(self, group: str, start: Start) -> None:
+        if start != "start":
+            raise InputError("kafka-share can be rewound only to the start")
+        if not self.admin.delete_group(self.group_id(group)):
+            raise InputError(f"the group {group} is running, so it cannot be rewound: stop it first")
+        self._configure(group, start)
+
+    def _configure(self, group: str, start: Start, **more: str) -> None:
+        reset = "earliest" if start == "start" else "latest"
+        self.admin.set_group_config(self.group_id(group), {_RESET: reset, **more})
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:  # a member that came before the setting would start at the end
+            entry = self.admin.group_config(self.group_id(group))[_RESET]
+            if entry.value == reset and ConfigSource(entry.source) == ConfigSource.GROUP_CONFIG:
+                return
+            time.sleep(0.02)
+        raise Unreachable(f"{self.address} did not apply the settings of {self.group_id(group)}")
+
+    def sender(self, limits: Limits) -> Sender:
+        return KafkaSender(self.address, self.topic, limits, {"batch.num.messages": _BATCH})
+
+    def source(self, group: str, appetite: Appetite) -> Source:
+        entry = self.admin.group_config(self.group_id(group)).get(_LIMIT)
+        limit = int(entry.value) if entry and entry.value else _DEFAULT_LIMIT
+        prefetch = appetite.prefetch or max(_BATCH, 4 * appetite.at_once)
+        return ShareSource(self.address, self.topic, self.redrive_topic(group), self.group_id(group), prefetch, limit)
+
+    def strikes(self, group: str) -> Strikes:
+        return _OffsetStrikes(self, group)
+
+    def backlog(self, group: str) -> None:
+        return None
+
+    def positions(self, group: str) -> None:
+        return None
+
+    def drain(self, group: str) -> Iterator[Record]:
+        """The client cannot ask what is left, so this ends each partition with a mark and reads up to it."""
+        mark, unread = os.urandom(8), set(range(self.shard_count()))
+        with closing(self.sender(Limits())) as sender:
+            receipts = send_all(sender, [Record(None, None, b"", [(_END_MARK, mark)], shard) for shard in unread])
+        if failed := [receipt for receipt in receipts if receipt.outcome != "confirmed"]:
+            raise SendError(failed)
+        with closing(self.source(group, Appetite(1, 500, None))) as source:
+            source.open(lambda _: None)
+            deadline = time.monotonic() + 30
+            while unread:
+                if time.monotonic() > deadline:
+                    raise Unreachable(f"{self.address}: the share group {group} stopped answering")
+                for delivery in source.poll(0.1):
+                    source.settle(delivery, "done")
+                    deadline = time.monotonic() + 30
+                    found = dict(delivery.headers).get(_END_MARK)
+                    if found is None:
+                        yield delivery
+                    elif found == mark:
+                        unread.discard(delivery.shard or 0)
+
+    def delete(self, groups: Iterable[str]) -> None:
+        groups = list(groups)
+        for group in groups:
+            present = self.admin.group_config(self.group_id(group)).keys() & {_RESET, _LIMIT}
+            self.admin.set_group_config(self.group_id(group), dict.fromkeys(present))
+        super().delete(groups)
+
+
+class _OffsetStrikes:
+    """Keeps an event's count as the committed offset of a consumer group named after it."""
+
+    def __init__(self, lane: ShareLane, group: str) -> None:
+        self._lane, self._group = lane, group
+
+    def _name(self, delivery: Delivery) -> str:
+        redriven = "r" if delivery.offset is None else ""
+        return f"{self._lane.group_id(self._group)}:strikes:{delivery.shard}:{redriven}{delivery.token.offset()}"
+
+    def add(self, delivery: Delivery) -> int:
+        admin, topic = self._lane.admin, self._lane.topic
+        before = admin.committed(self._name(delivery), topic).get(0, 0)
+        admin.set_committed(self._name(delivery), topic, {0: before + 1})
+        return before
+
+    def clear(self, delivery: Delivery) -> None:
+        self._lane.admin.delete_group(self._name(delivery))
+
+    def close(self) -> None:
+        pass

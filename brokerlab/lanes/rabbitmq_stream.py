@@ -1,0 +1,160 @@
+"""The `rabbitmq-stream` lane: a stream for each shard, shared by all groups."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from brokerlab.consumers import checkpoints
+from brokerlab.consumers.checkpoints import Checkpoint
+from brokerlab.consumers.claims import Claims
+from brokerlab.consumers.contract import Source
+from brokerlab.consumers.rabbitmq_stream import ShardNames, StreamSource
+from brokerlab.errors import BrokerError, InputError
+from brokerlab.lanes.contract import Appetite
+from brokerlab.lanes.rabbitmq import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane, record_of
+from brokerlab.lanes.rabbitmq_queues import MAX_PREFETCH, drain_queue
+from brokerlab.lanes.start import Start, check_offsets
+from brokerlab.transport import streams
+from brokerlab.transport.amqp_messages import TIME_HEADER
+from brokerlab.transport.record import Record
+
+_NEVER_DROPS = QUORUM | SINGLE_ACTIVE | {"x-delivery-limit": -1}
+_CLOCK_MARGIN = timedelta(seconds=60)
+"""The broker seeks by its own clock, and events carry their producer's."""
+
+
+class StreamLane(RabbitLane):
+    kind = "stream"
+    sharded = True
+
+    def stream(self, shard: int) -> str:
+        return self.exchange(shard)
+
+    def _names(self, group: str, shard: int) -> ShardNames:
+        return ShardNames(self.stream(shard), self.name(group, shard, "position"), self.name(group, shard, "redrive"))
+
+    def _all_names(self, group: str) -> list[ShardNames]:
+        return [self._names(group, shard) for shard in range(self.shard_count())]
+
+    def _create_shard(self, shard: int) -> None:
+        self.admin.ensure_queue(self.stream(shard), self.setup.storage_over(STREAM))
+        self.admin.ensure_exchange(self.exchange(shard))
+        self.admin.call("queue_bind", self.stream(shard), self.exchange(shard), "")
+
+    def create(self, shards: int) -> int:
+        count = super().create(shards)
+        self._create_shard(0)  # its creator may be between the exchange and the binding, or have died there
+        return count
+
+    def _redrive_queue(self, group: str, shard: int) -> str:
+        return self._names(group, shard).redrive
+
+    def _queues(self, groups: Sequence[str], shards: int) -> Iterable[str]:
+        for shard in range(shards):
+            yield self.stream(shard)
+            for names in (self._names(group, shard) for group in groups):
+                yield from (names.checkpoints, names.redrive)
+
+    def create_group(self, group: str, start: Start) -> bool:
+        if self.admin.find("exchange", self.name(group)):
+            self._create_queues(group)
+            return False
+        with self.admin.exclusive(self.name("", "lock")):
+            if self.admin.find("exchange", self.name(group)):
+                return False
+            offsets = self._resolve(start)
+            self._create_queues(group)
+            self._place(group, offsets, dict.fromkeys(offsets, 1))
+            self.admin.ensure_exchange(self.name(group))  # last: it marks the group as placed
+        return True
+
+    def _create_queues(self, group: str) -> None:
+        self._create_dead_letters(group)
+        for names in self._all_names(group):
+            self.admin.ensure_queue(names.checkpoints, _NEVER_DROPS)
+            self.admin.ensure_queue(names.redrive, _NEVER_DROPS)
+
+    def rewind(self, group: str, start: Start) -> None:
+        with self.admin.exclusive(self.name("", "lock")):
+            stored = self._checkpoints(group)
+            if stored is None:
+                raise InputError(f"the group {group} is running, so it cannot be rewound: stop it first")
+            offsets = dict.fromkeys(range(len(stored)), 0) if start == "start" else self._resolve(start)
+            self._place(group, offsets, {shard: stored[shard].epoch + 1 for shard in offsets})
+
+    def _place(self, group: str, offsets: Mapping[int, int], epochs: Mapping[int, int]) -> None:
+        with self.admin.link.channel() as channel:
+            for shard, offset in offsets.items():
+                checkpoints.write(channel, self._names(group, shard).checkpoints, Checkpoint(epochs[shard], offset))
+
+    def _checkpoints(self, group: str) -> list[Checkpoint] | None:
+        stored = []
+        for names in self._all_names(group):
+            if (found := checkpoints.read_stopped(self.admin.link, names.checkpoints)) is None:
+                return None
+            stored.append(found)
+        return stored
+
+    def end_offsets(self) -> list[int]:
+        return streams.end_offsets(self.admin.link, [self.stream(shard) for shard in range(self.shard_count())])
+
+    def first_offsets(self, ends: Sequence[int]) -> list[int]:
+        firsts = []
+        for shard, end in enumerate(ends):
+            with closing(streams.read(self.admin.link, self.stream(shard), 0, end)) as messages:
+                firsts.append(next(messages, (end,))[0])
+        return firsts
+
+    def _resolve(self, start: Start) -> Mapping[int, int]:
+        if start == "start":
+            return {}
+        ends = self.end_offsets()
+        if isinstance(start, Mapping):
+            check_offsets(start, self.first_offsets(ends), ends)
+            return start
+        if isinstance(start, datetime):
+            ends = [self._offset_at(shard, start, end) for shard, end in enumerate(ends)]
+        return dict(enumerate(ends))
+
+    def _offset_at(self, shard: int, time: datetime, end: int) -> int:
+        seek = max(time.astimezone(UTC), datetime.fromtimestamp(0, UTC) + _CLOCK_MARGIN) - _CLOCK_MARGIN
+        with closing(streams.read(self.admin.link, self.stream(shard), seek, end)) as messages:
+            return next((offset for offset, properties, _ in messages if not _before(properties, time)), end)
+
+    def source(self, group: str, appetite: Appetite) -> Source:
+        names = self._all_names(group)
+        prefetch = min(appetite.prefetch or max(1000, 4 * appetite.at_once), MAX_PREFETCH)
+        return StreamSource(self.address, names, prefetch, Claims(self.name(group), len(names), appetite.member))
+
+    def backlog(self, group: str) -> int | None:
+        """Unknown while the group runs: only a shard's owner can see its checkpoint."""
+        positions = self.positions(group)
+        if positions is None:
+            return None
+        ends = self.end_offsets()
+        return sum(
+            max(0, end - max(at, first))
+            for at, first, end in zip(positions, self.first_offsets(ends), ends, strict=True)
+        )
+
+    def positions(self, group: str) -> list[int] | None:
+        stored = self._checkpoints(group)
+        return None if stored is None else [each.offset for each in stored]
+
+    def drain(self, group: str) -> Iterator[Record]:
+        positions = self.positions(group)
+        if positions is None:
+            raise BrokerError(f"the group {group} is still running")
+        for names, position, end in zip(self._all_names(group), positions, self.end_offsets(), strict=True):
+            for _, properties, body in streams.read(self.admin.link, names.stream, position, end):
+                yield record_of(properties, body)
+            yield from drain_queue(self.admin, names.redrive, self.admin.find("queue", names.redrive).message_count)
+
+
+def _before(properties: Any, time: datetime) -> bool:
+    """Another program's event has at best a time in whole seconds. In doubt it is read, not skipped."""
+    sent = (properties.headers or {}).get(TIME_HEADER)
+    if isinstance(sent, int):
+        return sent < time.timestamp() * 1000
+    return properties.timestamp is not None and properties.timestamp + 1 <= time.timestamp()

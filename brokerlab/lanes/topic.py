@@ -1,0 +1,255 @@
+"""The library's front door: one topic on one lane."""
+
+import importlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Self
+
+from brokerlab.consumers.claims import Member
+from brokerlab.consumers.dead_letters import DeadLetter
+from brokerlab.consumers.loop import Consumer
+from brokerlab.consumers.policies import Commit, Retry
+from brokerlab.consumers.work import Handler, Work, require_plain
+from brokerlab.errors import InputError
+from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.contract import DEFAULT_SHARDS, Appetite, Lane, Setup
+from brokerlab.lanes.start import Start, check_start
+from brokerlab.producers.contract import Done, Limits, Sender
+from brokerlab.producers.outbox import Outbox
+from brokerlab.producers.packing import Packer
+from brokerlab.producers.producer import Producer
+from brokerlab.schemas.codecs import Codec
+from brokerlab.schemas.orders import order_codec
+from brokerlab.transport.addresses import TITLES, from_environment, variable
+
+MAX_SHARDS, MAX_CONCURRENCY, MAX_BATCH = 256, 1024, 10_000
+_REDRIVE_BATCH = 100
+
+log = logging.getLogger("brokerlab")
+
+
+def check_name(name: str, what: str, longest: int) -> str:
+    if not isinstance(name, str) or not re.fullmatch(rf"[A-Za-z0-9_][A-Za-z0-9._-]{{0,{longest - 1}}}", name):
+        raise InputError(f"bad {what} name {name!r}: use 1 to {longest} letters, digits, '.', '_' or '-'")
+    return name
+
+
+def check_group(name: str) -> str:
+    return check_name(name, "group", 80)
+
+
+def _check_range(what: str, number: int | None, most: int) -> None:
+    if number is not None and not (isinstance(number, int) and 1 <= number <= most):
+        raise InputError(f"{what} must be from 1 to {most:,}, not {number!r}")
+
+
+class Topic:
+    """Connects at first use, and then creates what is missing, with `groups` ready for the first event.
+
+    Options for the other broker are ignored, so that `lane` is the only change between brokers.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        lane: str,
+        *,
+        groups: Iterable[str] = (),
+        shards: int | None = None,
+        codec: Codec | None = None,
+        kafka: str | None = None,
+        rabbitmq: str | None = None,
+        kafka_settings: Mapping[str, Any] | None = None,
+        rabbitmq_settings: Mapping[str, Any] | None = None,
+        topic_config: Mapping[str, Any] | None = None,
+        queue_arguments: Mapping[str, Any] | None = None,
+        dead_letter_suffix: str = ".DLT",
+        group_prefix: str = "",
+    ) -> None:
+        self.name, self.promises = check_name(name, "topic", 140), promises_of(lane)
+        self.codec = codec or order_codec()
+        self._groups = [check_group(group) for group in ([groups] if isinstance(groups, str) else groups)]
+        _check_range("shards", shards, MAX_SHARDS)
+        self._shards, self._created = shards, False
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,40}", dead_letter_suffix):
+            raise InputError(f"bad dead-letter suffix {dead_letter_suffix!r}: use letters, digits, '.', '_' or '-'")
+        broker = self.promises.broker
+        given, settings, storage = {
+            "kafka": (kafka, kafka_settings, topic_config),
+            "rabbitmq": (rabbitmq, rabbitmq_settings, queue_arguments),
+        }[broker]
+        address = given or from_environment(broker)
+        if not address:
+            raise InputError(f"no address for {TITLES[broker]}: run `brokerlab up`, or set {variable(broker)}")
+        module, _, kind = self.promises.implementation.partition(":")
+        setup = Setup(name, address, settings or {}, storage or {}, group_prefix, dead_letter_suffix)
+        self.lane: Lane = getattr(importlib.import_module(f"brokerlab.lanes.{module}"), kind)(setup)
+
+    def __repr__(self) -> str:
+        return f"Topic({self.name!r}, {self.promises.name!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def create(self) -> None:
+        """Create the topic and its `groups`, where they are missing."""
+        self._create_topic()
+        for group in self._groups:
+            self.lane.create_group(group, "start")
+
+    def create_group(self, group: str, start: Start = "start") -> bool:
+        """True if the group is new. One that exists stays where it is."""
+        check_group(group)
+        check_start(start, self.promises)
+        self._create_topic()
+        return self.lane.create_group(group, start)
+
+    def rewind(self, group: str, start: Start = "start") -> None:
+        """Move a stopped group. Shards that `start` does not name stay where they are."""
+        if not self.promises.replays:
+            raise InputError(f"{self.promises.name} cannot be rewound: a queue does not keep what was acknowledged")
+        if not self.create_group(group, start):
+            self.lane.rewind(group, start)
+
+    def producer(
+        self,
+        *,
+        buffer: int = Limits.buffer,
+        timeout: float = Limits.timeout,
+        max_bytes: int = Limits.size,
+        on_receipt: Done | None = None,
+    ) -> Producer:
+        """`on_receipt` hears how each send ended, on any thread."""
+        return Producer(self._sender(_limits(buffer, timeout, max_bytes)), Packer(self.codec, max_bytes), on_receipt)
+
+    def outbox(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        timeout: float = Limits.timeout,
+        max_bytes: int = Limits.size,
+        on_receipt: Done | None = None,
+    ) -> Outbox:
+        """A producer that needs no broker to accept events. `on_receipt` hears of each confirm."""
+        limits = _limits(Limits.buffer, timeout, max_bytes)
+        destination = f"{self.promises.name}:{self.name}"
+        return Outbox(
+            path,
+            destination,
+            Packer(self.codec, max_bytes),
+            lambda: self._sender(limits),
+            timeout,
+            on_receipt,
+        )
+
+    def consumer(
+        self,
+        group: str,
+        handler: Handler,
+        *,
+        start: Start = "start",
+        rewind: bool = False,
+        concurrency: int = 1,
+        batch: int | None = None,
+        retry: Retry = Retry(),  # noqa: B008  (frozen)
+        commit: Commit = "after",
+        prefetch: int | None = None,
+        member: Member | None = None,
+    ) -> Consumer:
+        """`start` places a new group, and with `rewind` an existing one.
+
+        With `batch`, the handler takes a list of up to that many messages.
+        """
+        require_plain(handler)
+        _check_range("concurrency", concurrency, MAX_CONCURRENCY)
+        _check_range("batch", batch, MAX_BATCH)
+        _check_range("prefetch", prefetch, 2**16 - 1)
+        if commit not in ("after", "unsafe-first"):
+            raise InputError(f"commit must be 'after' or 'unsafe-first', not {commit!r}")
+        if member is not None and not (member[1] >= 1 and 0 <= member[0] <= member[1]):
+            raise InputError(f"member {member[0]}/{member[1]} is not a place in a group of that size")
+        if rewind:
+            self.rewind(group, start)
+        elif not self.create_group(group, start) and start != "start":
+            log.warning("the group %s exists, so it goes on from where it is; only a rewind moves it", group)
+        lane = self.lane
+        source = lane.source(group, Appetite(concurrency * (batch or 1), prefetch, member))
+        work = Work(
+            self.name,
+            group,
+            handler,
+            batch,
+            self.codec,
+            retry,
+            lane.letter_writer(group),
+            lane.strikes(group),
+        )
+        return Consumer(source, work, concurrency, commit)
+
+    def dead_letters(self, group: str) -> Iterator[DeadLetter]:
+        """The group's letters that are not yet redriven. Reading them changes nothing."""
+        self._require_topic()
+        return self.lane.dead_letters(check_group(group))
+
+    def redrive(self, group: str, ids: Iterable[str] | None = None, *, dry_run: bool = False) -> list[DeadLetter]:
+        """Send dead letters back to this group alone: all, or those with these ids or @positions.
+
+        Returns them without their bytes.
+        """
+        self._require_topic()
+        wanted = None if ids is None else {ids} if isinstance(ids, str) else set(ids)
+        with self.lane.redrive_lock(check_group(group)):
+            if wanted is not None:
+                known = {name for each in self.dead_letters(group) for name in each.names}
+                if missing := wanted - known:
+                    raise InputError(f"the group {group} has no dead letter {min(missing)!r}")
+            chosen = (each for each in self.dead_letters(group) if wanted is None or wanted & each.names)
+            done: list[DeadLetter] = []
+
+            def batches() -> Iterator[list[DeadLetter]]:
+                while letters := list(islice(chosen, _REDRIVE_BATCH)):
+                    yield letters
+                    done.extend(letter.without_body() for letter in letters)
+
+            if dry_run:
+                return [letter.without_body() for letter in chosen]
+            self.lane.redrive(group, batches())
+            return done
+
+    def backlog(self, group: str) -> int | None:
+        """How many events the broker holds for the group, or None where the lane cannot tell."""
+        self._require_topic()
+        return self.lane.backlog(check_group(group))
+
+    def close(self) -> None:
+        """Let go of the connection used for set-up. Producers and consumers have their own."""
+        self.lane.close()
+
+    def _create_topic(self) -> None:
+        if not self._created:
+            shards = self.lane.create(self._shards or DEFAULT_SHARDS)
+            if self._shards not in (None, shards) and (self.promises.ordered or self.promises.replays):
+                raise InputError(f"the topic {self.name} exists with {shards} shards, not {self._shards}")
+            self._created = True
+
+    def _require_topic(self) -> None:
+        if not self._created and not self.lane.shard_count():
+            raise InputError(f"there is no topic {self.name} on {self.promises.name}")
+
+    def _sender(self, limits: Limits) -> Sender:
+        self.create()
+        return self.lane.sender(limits)
+
+
+def _limits(buffer: int, timeout: float, size: int) -> Limits:
+    _check_range("buffer", buffer, 10_000_000)
+    _check_range("max_bytes", size, 16 * 2**20)
+    if not 0 < timeout <= 7 * 86400:
+        raise InputError(f"timeout must be above 0 seconds and at most a week, not {timeout!r}")
+    return Limits(buffer, timeout, size)
