@@ -1,0 +1,126 @@
+"""A local cluster of one broker: its nodes, and the faults that they can suffer."""
+
+import json
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from brokerlab.brokers.install import Say
+from brokerlab.brokers.ports import Ports, listening
+from brokerlab.brokers.processes import Child, cause_in
+from brokerlab.errors import BrokerError
+from brokerlab.transport.addresses import TITLES, Broker
+
+START_SECONDS = 180
+
+
+class Cluster(ABC):
+    """Nodes count from 0. A folder that was used before keeps its data, and its ports where they are free."""
+
+    broker: ClassVar[Broker]
+    started_line: ClassVar[bytes]
+    failure_clues: ClassVar[tuple[str, ...]]
+
+    def __init__(self, folder: Path, nodes: int = 1, settings: Mapping[str, object] | None = None) -> None:
+        self.folder, self.nodes, self.settings = folder, nodes, dict(settings or {})
+        self.version = ""
+        self.children: dict[str, Child] = {}
+        self._ports = Ports()
+        self._log_sizes: dict[int, int] = {}
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._port_file = folder / "ports.json"
+        self._last_ports: dict[str, int] = json.loads(self._port_file.read_text()) if self._port_file.exists() else {}
+        self._chosen: dict[str, int] = {}
+
+    @abstractmethod
+    def prepare(self, say: Say) -> None:
+        """Install the broker if need be, and write every node's configuration."""
+
+    @abstractmethod
+    def _launch(self, node: int) -> Child: ...
+
+    @abstractmethod
+    def address_of(self, ports: Iterable[int]) -> str: ...
+
+    @property
+    def address(self) -> str:
+        return self.address_of(self.client_ports)
+
+    @property
+    def client_ports(self) -> list[int]:
+        return [self.port(f"client-{node}") for node in range(self.nodes)]
+
+    def port(self, name: str) -> int:
+        if name not in self._chosen:
+            self._chosen[name] = self._ports.reserve(self._last_ports.get(name))
+        return self._chosen[name]
+
+    def node_folder(self, node: int) -> Path:
+        folder = self.folder / f"node-{node}"
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def log(self, node: int) -> Path:
+        return self.folder / f"node-{node}.log"
+
+    def launch(self, nodes: Iterable[int] | None = None) -> None:
+        """Start the nodes that are not running, without waiting for them."""
+        for node in range(self.nodes) if nodes is None else nodes:
+            if not self.running(node):
+                self._log_sizes[node] = self.log(node).stat().st_size if self.log(node).exists() else 0
+                self.children[f"node-{node}"] = self._launch(node)
+        draft = self._port_file.with_suffix(".new")
+        draft.write_text(json.dumps(self._chosen))
+        draft.replace(self._port_file)
+
+    def running(self, node: int) -> bool:
+        child = self.children.get(f"node-{node}")
+        return child is not None and child.status is None
+
+    def ready(self, node: int) -> bool:
+        """Raises, with the cause and the log's path, if the node has died."""
+        if not self.running(node):
+            raise self._failure(node, cause_in(self.log(node), self.failure_clues, self._log_sizes[node]))
+        with self.log(node).open("rb") as log:
+            log.seek(self._log_sizes[node])
+            return self.started_line in log.read() and listening(self.client_ports[node])
+
+    def await_ready(self, nodes: Iterable[int] | None = None) -> None:
+        waiting = list(range(self.nodes) if nodes is None else nodes)
+        deadline = time.monotonic() + START_SECONDS
+        while waiting := [node for node in waiting if not self.ready(node)]:
+            if time.monotonic() > deadline:
+                raise self._failure(waiting[0], f"not ready after {START_SECONDS} s")
+            time.sleep(0.05)
+
+    def start(self, nodes: Iterable[int] | None = None) -> None:
+        chosen = None if nodes is None else list(nodes)
+        self.launch(chosen)
+        self.await_ready(chosen)
+
+    def kill(self, node: int) -> None:
+        self.children[f"node-{node}"].kill()
+
+    def stop(self, node: int) -> None:
+        """An orderly shutdown."""
+        child = self.children[f"node-{node}"]
+        child.signal(signal.SIGTERM, group=False)
+        child.wait(60)
+        child.kill()
+
+    def freeze(self, node: int) -> None:
+        self.children[f"node-{node}"].signal(signal.SIGSTOP)
+
+    def thaw(self, node: int) -> None:
+        self.children[f"node-{node}"].signal(signal.SIGCONT)
+
+    def close(self) -> None:
+        for child in self.children.values():
+            child.kill()
+        self._ports.close()
+
+    def _failure(self, node: int, cause: str) -> BrokerError:
+        return BrokerError(f"{TITLES[self.broker]} did not start: {cause} (log: {self.log(node)})")

@@ -1,0 +1,145 @@
+"""Downloads the brokers into the user's cache, once."""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from brokerlab.brokers import folders
+from brokerlab.brokers.processes import Child, cause_in
+from brokerlab.errors import BrokerError
+
+KAFKA_VERSION = "4.4.0"
+RABBITMQ_SERIES = "4.2"
+_COPY = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
+_PROGRESS_SECONDS = 5
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class KafkaInstall:
+    java: Path
+    libs: Path
+
+    def command(self, main_class: str, *options: str) -> list[str]:
+        logging = f"-Dlog4j2.configurationFile={Path(__file__).with_name('log4j2.properties').as_uri()}"
+        return [str(self.java), "-XX:+UseSerialGC", logging, *options, "-cp", f"{self.libs}/*", main_class]
+
+
+def install_kafka(say: Say) -> KafkaInstall:
+    java = _machine_java() or _java_in(conda_package("openjdk", "21", say))
+
+    def fetch(target: Path) -> None:
+        maven = shutil.which("mvn") or conda_package("maven", "3.9", say, "openjdk 21.*") / "bin" / "mvn"
+        say(f"Installing Kafka {KAFKA_VERSION} with Maven (first use only)")
+        log = target.with_name(f"{target.name}.log")
+        log.unlink(missing_ok=True)
+        target.mkdir()
+        pom = shutil.copy(Path(__file__).with_name("kafka-pom.xml"), target / "pom.xml")
+        properties = [f"-Dkafka.version={KAFKA_VERSION}", "-DoutputDirectory=libs", "-DincludeScope=runtime"]
+        env = {**os.environ, "JAVA_HOME": _java_properties(java)["java.home"]}
+        child = Child(
+            [maven, "--batch-mode", "--update-snapshots", "--file", pom, _COPY, *properties],
+            log,
+            cwd=target,
+            env=env,
+        )
+        try:
+            while child.wait(_PROGRESS_SECONDS) is None:
+                say(f"Installing Kafka: {log.read_bytes().count(b'Downloaded from')} files so far")
+        finally:
+            child.kill()
+        if child.status:
+            raise BrokerError(f"cannot install Kafka: {cause_in(log, ['[ERROR]'])} (log: {log})")
+
+    return KafkaInstall(java, _once(f"kafka-{KAFKA_VERSION}", fetch, say) / "libs")
+
+
+def install_rabbitmq(say: Say) -> Path:
+    return conda_package("rabbitmq-server", RABBITMQ_SERIES, say)
+
+
+def conda_package(name: str, series: str, say: Say, *beside: str) -> Path:
+    """The folder into which that package from conda-forge is installed, with all that it needs."""
+
+    async def solve_and_link(target: Path) -> None:
+        import rattler  # slow to load, and needed only once
+
+        cache = folders.cache() / "conda"
+        records = await rattler.solve(
+            ["conda-forge"],
+            [f"{name} {series}.*", *beside],
+            gateway=rattler.Gateway(cache_dir=cache / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        say(f"Installing {name}: {len(records)} packages, {sum(each.size or 0 for each in records) / 1e6:.0f} MB")
+        await rattler.install(records, target, cache_dir=cache / "packages", show_progress=False)
+
+    def fetch(target: Path) -> None:
+        say(f"Installing {name} {series} from conda-forge (first use only)")
+        started = time.monotonic()
+        with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop, as in a notebook
+            job = pool.submit(asyncio.run, solve_and_link(target))
+            while True:
+                try:
+                    error = job.exception(_PROGRESS_SECONDS)
+                    break
+                except TimeoutError:
+                    say(f"Installing {name}: {time.monotonic() - started:.0f} s so far")
+        if error:
+            raise BrokerError(f"cannot install {name} from conda-forge: {' '.join(str(error).split())}")
+
+    return _once(f"{name}-{series}", fetch, say)
+
+
+def _once(name: str, fetch: Callable[[Path], None], say: Say) -> Path:
+    """A folder without its mark is from an interrupted run, and is made again."""
+    target = folders.cache() / name
+    mark = target / ".complete"
+    if mark.exists():
+        return target
+    lock = FileLock(folders.cache() / f"{name}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say(f"Waiting for another command to install {name}")
+        lock.acquire()
+    try:
+        if not mark.exists():
+            shutil.rmtree(target, ignore_errors=True)
+            fetch(target)
+            mark.touch()
+    finally:
+        lock.release()
+    return target
+
+
+def _machine_java() -> Path | None:
+    """The machine's own is preferred, as it carries the user's certificates."""
+    home = os.environ.get("JAVA_HOME")
+    for java in filter(None, [home and shutil.which("java", path=f"{home}/bin"), shutil.which("java")]):
+        version = _java_properties(Path(java)).get("java.specification.version", "")
+        if version.isdigit() and int(version) >= 17:
+            return Path(java)
+    return None
+
+
+def _java_in(prefix: Path) -> Path:
+    return (prefix / "bin" / "java").resolve()
+
+
+def _java_properties(java: Path) -> dict[str, str]:
+    try:
+        shown = subprocess.run([java, "-XshowSettings:properties", "-version"], capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    return dict(re.findall(r"^\s*(java\.[\w.]+) = (.*)$", os.fsdecode(shown.stderr), re.MULTILINE))

@@ -1,0 +1,89 @@
+"""Apache Kafka in KRaft mode, each node both broker and controller."""
+
+import base64
+import os
+from collections.abc import Iterable
+
+from brokerlab.brokers.cluster import START_SECONDS, Cluster
+from brokerlab.brokers.install import KAFKA_VERSION, Say, install_kafka
+from brokerlab.brokers.ports import LOOPBACK
+from brokerlab.brokers.processes import Child, cause_in
+
+_INTERNAL_TOPICS = ("offsets.topic", "transaction.state.log", "share.coordinator.state.topic")
+_QUICK = {
+    # Kafka's defaults notice a dead member in 45 s and a dead broker in 9, and check retention every 5 minutes.
+    "group.initial.rebalance.delay.ms": 0,
+    "group.min.session.timeout.ms": 1000,
+    **{
+        f"group.{kind}.{setting}": value
+        for kind in ("consumer", "share")
+        for setting, value in {
+            "session.timeout.ms": 6000,
+            "min.session.timeout.ms": 6000,
+            "heartbeat.interval.ms": 500,
+            "min.heartbeat.interval.ms": 500,
+            "assignment.interval.ms": 0,
+        }.items()
+    },
+    "broker.session.timeout.ms": 4000,
+    "broker.heartbeat.interval.ms": 500,
+    "replica.lag.time.max.ms": 8000,
+    "log.retention.check.interval.ms": 1000,
+    "log.initial.task.delay.ms": 1000,
+}
+
+
+class KafkaCluster(Cluster):
+    broker = "kafka"
+    started_line = b"Kafka Server started"
+    failure_clues = ("Caused by", "Exception", "Error", "ERROR")
+
+    def address_of(self, ports: Iterable[int]) -> str:
+        return ",".join(f"{LOOPBACK}:{port}" for port in ports)
+
+    def prepare(self, say: Say) -> None:
+        self.install, self.version = install_kafka(say), KAFKA_VERSION
+        identity = self.folder / "cluster-id"
+        if not identity.exists():
+            identity.write_text(base64.b64encode(os.urandom(16), b"AB").decode().rstrip("="))
+        formatting = {}
+        for node in range(self.nodes):
+            folder = self.node_folder(node)
+            lines = (f"{name}={value}\n" for name, value in self._configuration(node).items())
+            (folder / "server.properties").write_text("".join(lines))
+            if not (folder / "data" / "meta.properties").exists():
+                tool = self.install.command("kafka.tools.StorageTool", "-XX:TieredStopAtLevel=1")
+                command = [*tool, "format", "-t", identity.read_text(), "-c", "server.properties"]
+                formatting[node] = Child(command, self.log(node), cwd=folder)
+        for node, child in formatting.items():
+            if child.wait(START_SECONDS) != 0:
+                child.kill()
+                raise self._failure(node, cause_in(self.log(node), self.failure_clues))
+
+    def _configuration(self, node: int) -> dict[str, object]:
+        controllers = [f"{LOOPBACK}:{self.port(f'controller-{each}')}" for each in range(self.nodes)]
+        replicas, in_sync = min(3, self.nodes), min(2, self.nodes)
+        return {
+            "process.roles": "broker,controller",
+            "node.id": node,
+            "log.dirs": "data",
+            "listeners": f"PLAINTEXT://{LOOPBACK}:{self.client_ports[node]},CONTROLLER://{controllers[node]}",
+            "controller.listener.names": "CONTROLLER",
+            "controller.quorum.voters": ",".join(f"{each}@{at}" for each, at in enumerate(controllers)),
+            "auto.create.topics.enable": "false",
+            "default.replication.factor": replicas,
+            **{f"{topic}.replication.factor": replicas for topic in _INTERNAL_TOPICS},
+            **{f"{topic}.num.partitions": 3 for topic in _INTERNAL_TOPICS},
+            **{f"{topic}.min.isr": in_sync for topic in _INTERNAL_TOPICS[1:]},
+            "min.insync.replicas": in_sync,
+            "log.cleaner.dedupe.buffer.size": 8 * 2**20,
+            "log.index.size.max.bytes": 2**20,
+            **_QUICK,
+            **self.settings,
+        }
+
+    def _launch(self, node: int) -> Child:
+        server = self.install.command(
+            "kafka.Kafka", "-Xms256m", "-Xmx1g", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"
+        )
+        return Child([*server, "server.properties"], self.log(node), cwd=self.node_folder(node))

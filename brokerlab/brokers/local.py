@@ -1,0 +1,79 @@
+"""Starts local brokers side by side, for the length of one command."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from brokerlab.brokers import folders
+from brokerlab.brokers.cluster import Cluster
+from brokerlab.brokers.install import Say
+from brokerlab.brokers.kafka import KafkaCluster
+from brokerlab.brokers.rabbitmq import RabbitCluster
+from brokerlab.transport.addresses import TITLES, Broker
+
+KINDS: dict[Broker, type[Cluster]] = {"kafka": KafkaCluster, "rabbitmq": RabbitCluster}
+_FAILED = "failed-to-start"
+_KEEP_FAILED_SECONDS = 24 * 3600
+
+
+def start_all(clusters: Iterable[Cluster], say: Say) -> None:
+    started = time.monotonic()
+    ordered = sorted(clusters, key=lambda cluster: cluster.broker == "kafka")  # RabbitMQ boots while Kafka formats
+    for cluster in ordered:
+        cluster.prepare(say)
+        nodes = f", {cluster.nodes} nodes" if cluster.nodes > 1 else ""
+        say(f"Starting {TITLES[cluster.broker]} {cluster.version}{nodes}")
+        cluster.launch()
+    for cluster in ordered:
+        cluster.await_ready()
+    if ordered:
+        say(f"Ready after {time.monotonic() - started:.1f} s")
+
+
+@contextmanager
+def temporary(
+    brokers: Iterable[Broker],
+    say: Say,
+    nodes: int = 1,
+    settings: Mapping[Broker, Mapping[str, object]] | None = None,
+) -> Iterator[dict[Broker, Cluster]]:
+    """Fresh brokers, which end with the block and leave nothing but the log of a failed start."""
+    with scratch_folder() as folder, ExitStack() as stack:
+        clusters = {name: KINDS[name](folder / name, nodes, (settings or {}).get(name)) for name in brokers}
+        for cluster in clusters.values():
+            stack.callback(cluster.close)
+        try:
+            start_all(clusters.values(), say)
+        except Exception:
+            (folder / _FAILED).touch()
+            raise
+        yield clusters
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Its lock shows that it is in use. What a killed command left is removed by the next."""
+    root = folders.home() / "scratch"
+    root.mkdir(exist_ok=True)
+    with FileLock(root / "sweep.lock"):
+        for other in root.glob("run-*"):
+            with suppress(Timeout, FileNotFoundError), FileLock(other / "lock", blocking=False):
+                if (
+                    not (other / _FAILED).exists()
+                    or time.time() - (other / _FAILED).stat().st_mtime > _KEEP_FAILED_SECONDS
+                ):
+                    shutil.rmtree(other, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
+        lock = FileLock(folder / "lock", thread_local=False)
+        lock.acquire()
+    try:
+        yield folder
+    finally:
+        if not (folder / _FAILED).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()

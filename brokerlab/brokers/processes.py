@@ -1,0 +1,108 @@
+"""Child processes that cannot outlive this one."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+_lock = threading.Lock()
+
+
+@cache
+def _guardian() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", str(Path(__file__).with_name("guardian.py"))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        bufsize=0,
+    )
+
+
+def _tell_guardian(line: str) -> None:
+    with _lock:
+        pipe = _guardian().stdin
+        assert pipe
+        pipe.write(f"{line}\n".encode())
+
+
+class Child:
+    """A process in a group of its own, with its output appended to `log`."""
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        log: Path,
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self.log = log
+        # The shell waits for a line, so the command does not start until the guardian knows of it.
+        gated = ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *map(str, command)]
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                gated,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=cwd,
+                env=env,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        self._guarded = True
+        _tell_guardian(f"+{self.pid}")
+        self.write(b"\n")
+
+    def write(self, data: bytes) -> None:
+        """Send to its standard input. A dead process shows in `status`, not here."""
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError, ValueError):
+            self._process.stdin.write(data)
+            self._process.stdin.flush()
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs; minus the signal if one ended it."""
+        return self.wait(0)
+
+    def wait(self, seconds: float | None = None) -> int | None:
+        try:
+            status = self._process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self.signal(signal.SIGKILL)  # whatever it left in its group
+        self.release()
+        return status
+
+    def signal(self, number: int, *, group: bool = True) -> None:
+        if self._guarded:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                (os.killpg if group else os.kill)(self.pid, number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.wait()
+
+    def release(self) -> None:
+        """Let it outlive this process. Nothing here signals it again."""
+        if self._guarded:
+            self._guarded = False
+            _tell_guardian(f"-{self.pid}")
+            assert self._process.stdin
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.close()
+
+
+def cause_in(log: Path, clues: Sequence[str], skip: int = 0) -> str:
+    """The log's first line with the first clue that it holds, or else its last line."""
+    lines = [line.strip() for line in log.read_bytes()[skip:].decode(errors="replace").splitlines() if line.strip()]
+    found = (line for clue in clues for line in lines if clue in line)
+    return next(found, lines[-1] if lines else "it printed nothing")[:400]

@@ -1,0 +1,92 @@
+"""RabbitMQ nodes that share a private port mapper and a random cookie."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterable
+
+from brokerlab.brokers.cluster import Cluster
+from brokerlab.brokers.install import Say, install_rabbitmq
+from brokerlab.brokers.ports import LOOPBACK, listening
+from brokerlab.brokers.processes import Child, cause_in
+from brokerlab.errors import BrokerError
+
+
+class RabbitCluster(Cluster):
+    broker = "rabbitmq"
+    started_line = b"Server startup complete"
+    failure_clues = ("eaddrinuse", "]   - ", "ERROR:", "Error ", "[error]", "rror")
+
+    def address_of(self, ports: Iterable[int]) -> str:
+        return ",".join(f"amqp://{LOOPBACK}:{port}/%2F" for port in ports)
+
+    def node_name(self, node: int) -> str:
+        return f"rabbit{node}@localhost"
+
+    def prepare(self, say: Say) -> None:
+        self.prefix = install_rabbitmq(say)
+        self.version = next((self.prefix / "conda-meta").glob("rabbitmq-server-*.json")).name.split("-")[2]
+        cookie = self.folder / ".erlang.cookie"
+        if not cookie.exists():
+            cookie.touch(0o600)
+            cookie.write_text(secrets.token_hex(24))
+        (self.folder / "inetrc").write_text('{host, {127,0,0,1}, ["localhost"]}.\n{lookup, [file]}.\n')
+        for node in range(self.nodes):
+            folder = self.node_folder(node)
+            lines = (f"{name} = {value}\n" for name, value in self._configuration(node).items())
+            (folder / "rabbitmq.conf").write_text("".join(lines))
+            (folder / "enabled_plugins").write_text("[].\n")
+
+    def _configuration(self, node: int) -> dict[str, object]:
+        peers = {f"cluster_formation.classic_config.nodes.{n + 1}": self.node_name(n) for n in range(self.nodes)}
+        clustering = {"cluster_formation.peer_discovery_backend": "classic_config", **peers}
+        return {
+            "listeners.tcp.1": f"{LOOPBACK}:{self.client_ports[node]}",
+            "log.console": "true",
+            "log.console.use_colors": "off",
+            "log.file": "false",
+            **(clustering if self.nodes > 1 else {}),
+            **self.settings,
+        }
+
+    def environment(self, node: int) -> dict[str, str]:
+        """The user's own RabbitMQ and Erlang settings are left out."""
+        folder, port = self.node_folder(node), self.port(f"distribution-{node}")
+        kept = {name: value for name, value in os.environ.items() if not name.startswith(("RABBITMQ_", "ERL_"))}
+        # Named here, the node skips RabbitMQ's own checks, which listen on every interface and start a daemon.
+        named = f"-sname {self.node_name(node)} -kernel inet_dist_listen_min {port} inet_dist_listen_max {port}"
+        return kept | {
+            "PATH": f"{self.prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}{os.pathsep}{os.defpath}",
+            "HOME": str(self.folder),
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": str(self.port("epmd")),
+            "ERL_INETRC": str(self.folder / "inetrc"),
+            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "ERL_CRASH_DUMP_SECONDS": "0",
+            "RUNNING_UNDER_SYSTEMD": "true",  # makes the start script become the node, with no shell between
+            "RABBITMQ_NODENAME": self.node_name(node),
+            "RABBITMQ_DIST_PORT": str(port),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": named,
+            "RABBITMQ_SCHEDULER_BIND_TYPE": "u",
+            "RABBITMQ_CONF_ENV_FILE": str(folder / "rabbitmq-env.conf"),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_CONFIG_FILES": str(folder / "conf.d"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "advanced.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "enabled_plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder / "log"),
+        }
+
+    def _launch(self, node: int) -> Child:
+        if "epmd" not in self.children:
+            self._start_port_mapper()
+        server = self.prefix / "lib" / "rabbitmq" / "sbin" / "rabbitmq-server"
+        return Child([server], self.log(node), cwd=self.node_folder(node), env=self.environment(node))
+
+    def _start_port_mapper(self) -> None:
+        log = self.folder / "epmd.log"
+        epmd = self.children["epmd"] = Child([self.prefix / "bin" / "epmd"], log, env=self.environment(0))
+        deadline = time.monotonic() + 30
+        while not listening(self.port("epmd")):
+            if epmd.wait(0.01) is not None or time.monotonic() > deadline:
+                raise BrokerError(f"RabbitMQ's port mapper did not start: {cause_in(log, [])} (log: {log})")
