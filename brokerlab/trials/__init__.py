@@ -1,0 +1,1 @@
+"""Runs one variant on one lane in real processes, records its history, and judges it."""

@@ -1,0 +1,110 @@
+"""A trial's worker processes, and the waiting on what they record."""
+
+import itertools
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from brokerlab.brokers.processes import Child, cause_in
+from brokerlab.trials.history import FILE_NAME, Tail
+from brokerlab.trials.roles import Venue
+from brokerlab.trials.view import View, WorkerView
+
+PATIENCE_SECONDS = 90.0
+"""How long a wait may go without news in the history."""
+
+
+class Inconclusive(Exception):
+    """The trial cannot say: a fault did not fire, or a wait ran out."""
+
+
+@dataclass(eq=False)
+class Worker:
+    name: str
+    group: str | None
+    child: Child
+    view: WorkerView
+    joined: bool = False
+    leaving: bool = False
+    """Its end is part of the story."""
+
+    @property
+    def alive(self) -> bool:
+        return self.child.status is None
+
+    def tell(self, order: Any) -> None:
+        self.child.write(pickle.dumps(order))
+
+
+class Crew:
+    def __init__(self, venue: Venue, cancelled: threading.Event) -> None:
+        self.venue, self._cancelled = venue, cancelled
+        self.record = venue.recorder()
+        self.view = View()
+        self.workers: list[Worker] = []
+        self._tail = Tail(venue.folder / FILE_NAME)
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+    def hire(self, part: str, group: str | None, *details: Any) -> Worker:
+        name = f"{group or 'producer'}-{next(self._numbers[group or 'producer'])}"
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "brokerlab.trials.worker",
+        ]  # -P: the user's files shadow nothing
+        worker = Worker(name, group, Child(command, self.venue.folder / f"{name}.log"), self.view.workers[name])
+        self.workers.append(worker)
+        worker.tell((part, self.venue, name, *details))
+        return worker
+
+    def members(self, group: str) -> list[Worker]:
+        return [each for each in self.workers if each.group == group and each.joined and each.alive]
+
+    def refresh(self) -> None:
+        for entry in self._tail.read():
+            self.view.add(entry)
+
+    def wait(self, what: str, condition: Callable[[], object], seconds: float | None = None) -> Any:
+        """Return the condition's value once it is true. Give up after `seconds`, or else when progress stops."""
+        started = self.record.now()
+        while True:
+            ended = [each for each in self.workers if not each.leaving and not each.alive]
+            self.refresh()
+            if self._cancelled.is_set():
+                raise Inconclusive("the run was interrupted")
+            for worker in ended:
+                if not worker.view.fault:
+                    cause = cause_in(worker.child.log, [])
+                    raise Inconclusive(f"{worker.name} ended with status {worker.child.status}: {cause}")
+            if value := condition():
+                return value
+            since = started if seconds else max(started, self.view.last_news)
+            if self.record.now() - since > (seconds or PATIENCE_SECONDS):
+                raise Inconclusive(f"gave up waiting for {what}")
+            time.sleep(0.025)
+
+    def stop(self, workers: list[Worker]) -> None:
+        """By SIGTERM, and wait until they have left."""
+        for worker in workers:
+            worker.leaving = True
+            if worker.joined:
+                worker.child.signal(signal.SIGTERM, group=False)
+            else:
+                worker.child.kill()
+        self.wait("workers to stop", lambda: not any(each.alive for each in workers), PATIENCE_SECONDS)
+        self.refresh()
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.child.kill()
+            if not worker.child.log.stat().st_size:
+                worker.child.log.unlink()
+        self._tail.close()
+        self.record.close()

@@ -1,0 +1,81 @@
+"""Decides when a group has done all that it ever will, and then reads what the broker still holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+from brokerlab.errors import BrokerError, Undecodable
+from brokerlab.lanes.topic import Topic
+from brokerlab.transport.record import Record
+from brokerlab.trials.crew import Crew
+from brokerlab.trials.history import digest
+
+STUCK_AFTER_FAILURES = 25
+"""More than any broker's default delivery limit, so a broker that gives up on an event does so first."""
+_DROPPED_SECONDS, _EMPTY_SECONDS, _STALLED_SECONDS = 1.5, 4.0, 45.0
+
+
+def drained(crew: Crew, topic: Topic, group: str) -> Callable[[], bool]:
+    """A condition: every event is settled, or fails for ever, or stands behind one that does.
+
+    A broker that drops an event tells nobody, so silence ends the wait too. That proves nothing: it is
+    recorded as unsure, and the trial is inconclusive if the audit then finds events waiting.
+    """
+    view, began = crew.view, crew.record.now()
+    asked_at = 0.0
+
+    def broker_is_empty() -> bool:
+        nonlocal asked_at
+        if crew.record.now() - asked_at < 0.5:
+            return False
+        asked_at = crew.record.now()
+        try:
+            return topic.backlog(group) == 0
+        except BrokerError:
+            return False
+
+    def condition() -> bool:
+        state = view.groups[group]
+        held = set().union(*(worker.view.held for worker in crew.members(group)))
+        unsettled = view.unsettled(group) | held
+        stuck = {each for each, count in state.failures.items() if count >= STUCK_AFTER_FAILURES} & unsettled
+        if stuck and topic.promises.commits_positions:
+            shards = {each: view.confirms[each]["shard"] for each in unsettled & view.confirms.keys()}
+            blocked = {shards.get(each) for each in stuck}
+            stuck |= {each for each, shard in shards.items() if shard in blocked}
+        if not (open_ := unsettled - stuck):
+            return True
+        quiet = crew.record.now() - max(began, state.last_news)
+        if not held and (
+            (quiet > _DROPPED_SECONDS and open_ <= state.requeued)
+            or (quiet > _EMPTY_SECONDS and broker_is_empty())
+            or quiet > _STALLED_SECONDS
+        ):
+            crew.record("unsure", group=group)
+            return True
+        return False
+
+    return condition
+
+
+def audit(crew: Crew, topic: Topic, group: str) -> None:
+    """Record the stopped group's dead letters, and the events that it is still owed."""
+
+    def proof(record: Record) -> int:
+        try:
+            value: Any = topic.codec.decode(record.body or b"")
+        except Undecodable:
+            value = record.body
+        return digest([None if record.key is None else record.key.decode(errors="replace"), value])
+
+    for record in topic.lane.drain(group):
+        crew.record("waiting", group=group, id=record.id, digest=proof(record))
+    for letter in topic.dead_letters(group):
+        crew.record(
+            "dead",
+            group=group,
+            id=letter.id,
+            digest=proof(letter.record),
+            reason=letter.reason,
+            attempts=letter.attempts,
+        )
+    crew.record("audited", group=group)

@@ -1,0 +1,1 @@
+"""The events that a run sends: generated orders, or the rows of a user's file."""
