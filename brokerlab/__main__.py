@@ -1,0 +1,3 @@
+from brokerlab.cli.main import main
+
+main()

@@ -1,0 +1,63 @@
+"""up, status and down."""
+
+import shlex
+from typing import Annotated, Any
+
+from typer import Option
+
+from brokerlab.brokers import standing
+from brokerlab.cli.common import Json, print_json, say
+from brokerlab.errors import InputError
+from brokerlab.reports.words import listed
+from brokerlab.transport.addresses import BROKERS, TITLES, Broker, variable
+
+
+def up(
+    nodes: Annotated[int | None, Option(metavar="1|3", help="Nodes of each broker. Default: 1.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Start both brokers and leave them running. Other commands then use them."""
+    if nodes not in (None, 1, 3):
+        raise InputError(f"--nodes must be 1 or 3, not {nodes}")
+    state = standing.up(nodes, say)
+    if as_json:
+        return print_json(_described(state), 1)
+    for broker in BROKERS:
+        print(f"export {variable(broker)}={shlex.quote(state[broker].address)}")
+
+
+def status(as_json: Json = False) -> None:
+    """Say whether the brokers of `up` are running, and where."""
+    state = standing.running()
+    if as_json:
+        print_json(_described(state), 1)
+        return
+    for broker in BROKERS:
+        if each := state.get(broker):
+            nodes = f"{each.running_nodes} of {each.nodes} node(s)"
+            print(f"{TITLES[broker]} {each.version}: {nodes} running at {each.address}, logs in {each.folder}")
+        else:
+            print(f"{TITLES[broker]}: not running")
+
+
+def down(
+    wipe: Annotated[bool, Option("--wipe", help="Also delete their events, offsets and queues.")] = False,
+) -> None:
+    """Stop the brokers of `up`. Their data stays for the next `up`."""
+    stopped = standing.down(wipe=wipe)
+    say(f"Stopped {listed(TITLES[each] for each in stopped)}" if stopped else "No broker was running")
+
+
+def _described(state: dict[Broker, standing.Standing]) -> dict[str, Any]:
+    return {
+        **{broker: state[broker].address if broker in state else None for broker in BROKERS},
+        "brokers": {
+            broker: {
+                "version": each.version,
+                "nodes": each.nodes,
+                "running": each.running_nodes,
+                "folder": each.folder,
+            }
+            for broker, each in state.items()
+        },
+    }

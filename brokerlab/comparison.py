@@ -1,0 +1,150 @@
+"""Plans a comparison, finds or starts its brokers, runs its trials and returns the result."""
+
+import importlib.metadata
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from brokerlab.brokers import local, lookup
+from brokerlab.brokers.install import Say
+from brokerlab.brokers.lookup import Endpoint
+from brokerlab.errors import InputError
+from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.topic import Topic
+from brokerlab.reports.result import Result
+from brokerlab.scenarios._catalogue import select
+from brokerlab.transport.addresses import Broker
+from brokerlab.trials import runs
+from brokerlab.trials.handlers import load_handler
+from brokerlab.trials.params import MAX_EVENTS
+from brokerlab.trials.trial import Run, Trial
+from brokerlab.workloads.event import Event
+from brokerlab.workloads.files import EventFile
+
+DEFAULT_LANES = ("kafka", "rabbitmq-quorum", "rabbitmq-keyed", "rabbitmq-stream")
+_AT_ONCE = 4
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def compare(
+    *scenarios: str,
+    all: bool = False,
+    lanes: Sequence[str] = (),
+    events: str | os.PathLike[str] | None = None,
+    key: str | None = None,
+    encoding: str = "utf-8",
+    handler: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 1,
+    out: str | os.PathLike[str] | None = None,
+    kafka: str | None = None,
+    rabbitmq: str | None = None,
+    progress: Say = _to_stderr,
+) -> Result:
+    """Run `brokerlab compare`. Bad input raises InputError before any broker starts."""
+    variants = select(scenarios, everything=all)
+    chosen = [
+        promises_of(lane) for lane in dict.fromkeys([lanes] if isinstance(lanes, str) else lanes or DEFAULT_LANES)
+    ]
+    trials = [Trial(variant, lane, variant.params.changed(settings or {})) for variant in variants for lane in chosen]
+    if (events is None) != (key is None):
+        raise InputError("--events and --key go together: name the file, and its column that holds the key")
+    file = EventFile(Path(events), key, encoding) if events is not None and key is not None else None
+    file_events = _load(file) if file else []
+    if handler:
+        load_handler(handler)
+    given: dict[Broker, str | None] = {"kafka": kafka, "rabbitmq": rabbitmq}
+    found = {lane.broker: lookup.find(lane.broker, given[lane.broker]) for lane in chosen}
+    run = Run(f"brokerlab-{os.urandom(4).hex()}", seed, file, file_events, handler)
+    folder = runs.choose_folder(None if out is None else Path(out))
+
+    with ExitStack() as stack:
+        try:
+            endpoints = {broker: _reached(broker, each) for broker, each in found.items() if each}
+            started = stack.enter_context(local.temporary([b for b in found if b not in endpoints], progress))
+        except BaseException:
+            runs.abandon(folder)
+            raise
+        endpoints |= {broker: Endpoint(cluster.address, cluster.version) for broker, cluster in started.items()}
+        about = {
+            "seed": seed,
+            "brokers": {broker: endpoints[broker].version for broker in found},
+            "brokerlab": importlib.metadata.version("brokerlab"),
+            "events": _describe(file, file_events),
+            "handler": handler,
+            "settings": dict(settings or {}),
+            "trials": [
+                {"scenario": t.variant.scenario.name, "variant": t.variant.name, "lane": t.lane.name} for t in trials
+            ],
+        }
+        runs.save_about(folder, about)
+        _run_all(trials, run, folder, endpoints, set(started), progress)
+    result = runs.check_run(folder)
+    runs.save_result(folder, result)
+    return Result(result, folder)
+
+
+def _load(file: EventFile) -> list[Event]:
+    events = list(islice(file.events(), MAX_EVENTS + 1))
+    if len(events) > MAX_EVENTS:
+        raise InputError(f"{file.path} holds over {MAX_EVENTS:,} events, the most that a comparison sends")
+    return events
+
+
+def _describe(file: EventFile | None, events: Iterable[Event]) -> dict[str, Any]:
+    if file is None:
+        return {}
+    keys = [event.key for event in events]
+    return {
+        "file": file.path.name,
+        "key": file.key,
+        "count": len(keys),
+        "keys": len(set(keys) - {None}),
+        "keyless": keys.count(None),
+    }
+
+
+def _reached(broker: Broker, endpoint: Endpoint) -> Endpoint:
+    """Fail now, and once, if a broker that is not ours is out of reach."""
+    lane = "kafka" if broker == "kafka" else "rabbitmq-quorum"
+    with Topic("brokerlab-probe", lane, kafka=endpoint.address, rabbitmq=endpoint.address) as topic:
+        return Endpoint(endpoint.address, topic.lane.broker_version() or endpoint.version)
+
+
+def _run_all(
+    trials: list[Trial],
+    run: Run,
+    folder: Path,
+    endpoints: Mapping[Broker, Endpoint],
+    temporary: set[Broker],
+    say: Say,
+) -> None:
+    def one(trial: Trial) -> dict[str, Any]:
+        broker = trial.lane.broker
+        trial.run(
+            run,
+            runs.trial_folder(folder, trial.name),
+            endpoints[broker].address,
+            clean_up=broker not in temporary,
+        )
+        return runs.check_trial(folder, trial.name)
+
+    say(f"Running {len(trials)} trial(s)")
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        try:
+            jobs = {pool.submit(one, trial): trial for trial in trials}
+            for done, job in enumerate(as_completed(jobs), 1):
+                trial, checked = jobs[job], job.result()
+                outcome = f"{checked['verdict']}, {checked['seconds']} s"
+                say(f"[{done}/{len(jobs)}] {trial.variant.title} on {trial.lane.name}: {outcome}")
+        finally:
+            run.cancelled.set()
+            pool.shutdown(cancel_futures=True)

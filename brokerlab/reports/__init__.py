@@ -1,0 +1,1 @@
+"""Shows a result. The result is the only input."""

@@ -1,0 +1,97 @@
+"""A result in plain words."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Trial = dict[str, Any]
+
+_MISHAPS = {
+    "lost": "lost",
+    "waiting": "left waiting",
+    "expired": "removed unread",
+    "missed": "missed",
+    "dead_lettered": "dead-lettered",
+    "duplicated": "repeated",
+    "reordered": "reordered",
+}
+
+
+def inert(text: object) -> str:
+    """Text with its control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def listed(names: Iterable[str]) -> str:
+    *most, last = names
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def by_variant(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:
+    grouped: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        grouped.setdefault((trial["scenario"], trial["variant"]), []).append(trial)
+    return grouped
+
+
+def mishaps(trial: Trial) -> list[tuple[str, str]]:
+    """The group and name of each count that is not 0, but handled, the gravest first."""
+    return [(group, count) for count in _MISHAPS for group, counts in trial["groups"].items() if counts[count]]
+
+
+def sentence(trials: Sequence[Trial]) -> str:
+    """What happened in one variant and why, with lanes that fared alike told together."""
+    alike: dict[tuple[Any, ...], list[Trial]] = {}
+    for trial in trials:
+        alike.setdefault((trial["verdict"], trial["reason"], *trial["problems"], *mishaps(trial)), []).append(trial)
+    clauses = [_clause(each, everywhere=len(each) == len(trials) > 1) for each in alike.values()]
+    text = "; ".join(clauses)
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _clause(trials: Sequence[Trial], *, everywhere: bool) -> str:
+    first = trials[0]
+    where = "on every lane" if everywhere else f"on {listed(each['lane'] for each in trials)}"
+    if first["verdict"] == "not-applicable":
+        return f"{where} this does not apply, because {first['reason']}"
+    if first["verdict"] == "inconclusive":
+        return f"{where} the trial could not tell: {', '.join(first['problems'])}"
+    found = mishaps(first)
+    happened = (
+        listed(_amount(trials, *each) for each in found) if found else "every event was handled once and in order"
+    )
+    example = f" ({'' if len(trials) == 1 else first['lane'] + ': '}{_example(first, *found[0])})" if found else ""
+    if first["verdict"] == "unexpected":
+        return f"{where} {happened}{example}, which was not expected: {', '.join(first['problems'])}"
+    return f"{where} {happened}{example}, because {first['reason']}"
+
+
+def _amount(trials: Sequence[Trial], group: str, count: str) -> str:
+    numbers = [each["groups"][group][count] for each in trials]
+    low, high = min(numbers), max(numbers)
+    events = (
+        "1 event was" if high == 1 else f"{high:,} events were" if low == high else f"{low:,} to {high:,} events were"
+    )
+    return f"{events} {_MISHAPS[count]}" + (f" by {group}" if len(trials[0]["groups"]) > 1 else "")
+
+
+def _example(trial: Trial, group: str, count: str) -> str:
+    event = trial["examples"][group][count][0]
+    key = event["key"]
+    name = event["label"] if key is None else f"{key if len(key) <= 40 else key[:39] + '…'}'s {event['label']}"
+    if count == "reordered":
+        return f"{name} was handled after {event['overtaken_by']['label']}"
+    if count == "duplicated":
+        return f"{name} was handled {'twice' if event['times'] == 2 else str(event['times']) + ' times'}"
+    return f"such as {name}" + (f", with {event['reason'][:120]}" if event.get("reason") else "")
+
+
+def figure(value: Any) -> str:
+    if value is None:
+        return "unknown"
+    if isinstance(value, list):
+        return " ".join(map(figure, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {figure(each)}" for name, each in value.items())
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2f}"
+    return str(value)
