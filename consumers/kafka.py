@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
@@ -15,6 +16,7 @@ from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, identify, open_cl
 Feed = tuple[str | None, int | None]
 
 COMMIT_SECONDS = 0.1
+_QUEUE = 500
 _PAUSE_AFTER_SECONDS = 0.2
 _GATHER_SECONDS = 0.02
 
@@ -32,6 +34,8 @@ def delivery_of(message: Message, topic: str) -> Delivery:
 class _Partition:
     progress: Progress
     committed: tuple[int, str] | None
+    fetched: deque[Message] = field(default_factory=deque)
+    """Taken from the client, and waiting for room in the prefetch."""
     full_since: float | None = None
     paused: bool = False
     at_end: bool = False
@@ -46,7 +50,6 @@ class KafkaSource:
         self._address, self._topic, self._redrive, self._prefetch = address, topic, redrive, prefetch
         self._group_id = group_id
         self._partitions: dict[Feed, _Partition] = {}
-        self._gathered: list[Delivery] = []
         self._settled = threading.Event()
         self._committed_at = 0.0
         self._joined_at: float | None = None
@@ -81,21 +84,20 @@ class KafkaSource:
     def poll(self, timeout: float) -> list[Delivery]:
         assert self._client
         self._settled.clear()
-        room = self._regulate(self._client)
-        if not room:
+        ready = any(each.fetched and len(each.progress) < self._prefetch for each in self._partitions.values())
+        if room := self._regulate(self._client):
+            if any(partition.fetched for partition in self._partitions.values()):
+                timeout = min(timeout, 0.002)  # the client cannot be woken when a settlement makes room
+            poll = self._client.poll
+            message = poll(0 if ready else timeout)
+            until = time.monotonic() + _GATHER_SECONDS
+            while message is not None:
+                self._take(message)
+                room -= 1
+                message = poll(0) if room and time.monotonic() < until else None
+        elif not ready:
             self._settled.wait(timeout)
-            return []
-        if any(partition.paused for partition in self._partitions.values()):
-            timeout = min(timeout, 0.01)
-        poll = self._client.poll
-        message = poll(timeout)
-        until = time.monotonic() + _GATHER_SECONDS
-        while message is not None:
-            self._take(message)
-            room -= 1
-            message = poll(0) if room and time.monotonic() < until else None
-        gathered, self._gathered = self._gathered, []
-        return gathered
+        return self._hand_out()
 
     def settle(self, delivery: Delivery, settlement: Settlement) -> None:
         message = delivery.token
@@ -133,7 +135,7 @@ class KafkaSource:
             return False
         if not self._partitions:  # KIP-848 starts a member with nothing, and hands partitions over later
             return time.monotonic() - self._joined_at > REQUEST_SECONDS
-        return all(partition.at_end for partition in self._partitions.values())
+        return all(partition.at_end and not partition.fetched for partition in self._partitions.values())
 
     def wake(self) -> None:
         if not self._settled.is_set():
@@ -148,41 +150,49 @@ class KafkaSource:
                 self._client.close()
 
     def _take(self, message: Message) -> None:
-        partition = self._partitions.get((message.topic(), message.partition()))
-        error, offset = message.error(), message.offset() or 0
-        if error is None:
-            if partition is not None:
-                partition.at_end = False
-                if partition.progress.deliver(offset):
-                    self._gathered.append(delivery_of(message, self._topic))
-        elif error.code() == KafkaError._PARTITION_EOF:
-            if partition is not None:
-                partition.at_end = True
-                partition.progress.reach(offset)
+        error = message.error()
+        if error is None or error.code() == KafkaError._PARTITION_EOF:
+            if (partition := self._partitions.get((message.topic(), message.partition()))) is not None:
+                partition.fetched.append(message)
+                partition.at_end = error is not None
         elif error.fatal() or error.code() in DENIED or error.code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
             raise translate(self._address, f"read {self._topic}", error)
         else:
             log.warning("%s: %s", self._address, error.str())
 
-    def _regulate(self, client: Consumer) -> int:
-        """How many more may be taken. A partition that stays full is paused, so that the others flow.
+    def _hand_out(self) -> list[Delivery]:
+        deliveries = []
+        for partition in self._partitions.values():
+            fetched, progress = partition.fetched, partition.progress
+            room = self._prefetch - len(progress)
+            while fetched and room > 0:
+                message = fetched.popleft()
+                if message.error():
+                    progress.reach(message.offset() or 0)
+                elif progress.deliver(message.offset() or 0):
+                    deliveries.append(delivery_of(message, self._topic))
+                    room -= 1
+        return deliveries
 
-        Pausing throws away what the client has fetched, so a partition first gets a moment to drain.
+    def _regulate(self, client: Consumer) -> int:
+        """How many more may be fetched. A partition whose queue stays full is paused, so that the others flow.
+
+        Pausing throws away what the client has read ahead, so a partition first gets a moment to drain.
         """
-        room, now = self._prefetch, time.monotonic()
+        room, now = _QUEUE, time.monotonic()
         for (topic, shard), partition in self._partitions.items():
-            load = len(partition.progress)
-            if load <= self._prefetch // 2:
+            queued = len(partition.fetched)
+            if queued <= _QUEUE // 2:
                 if partition.paused:
                     client.resume([TopicPartition(str(topic), shard or 0)])
                 partition.full_since, partition.paused = None, False
-            elif partition.full_since is None and load >= self._prefetch:
-                partition.full_since = now
-            elif partition.full_since and not partition.paused and now - partition.full_since > _PAUSE_AFTER_SECONDS:
+            elif partition.full_since is None:
+                partition.full_since = now if queued >= _QUEUE else None
+            elif not partition.paused and now - partition.full_since > _PAUSE_AFTER_SECONDS:
                 client.pause([TopicPartition(str(topic), shard or 0)])
                 partition.paused = True
             if not partition.paused:
-                room = min(room, 0 if partition.full_since else self._prefetch - load)
+                room = min(room, 0 if partition.full_since else _QUEUE - queued)
         return room
 
     def _on_assign(self, client: Consumer, assigned: list[TopicPartition]) -> None:
@@ -198,7 +208,6 @@ class KafkaSource:
 
     def _on_revoke(self, client: Consumer, revoked: list[TopicPartition], *, lost: bool = False) -> None:
         feeds = {(each.topic, each.partition) for each in revoked} & self._partitions.keys()
-        self._gathered = [delivery for delivery in self._gathered if delivery.feed not in feeds]
         self._release(feeds)
         if not lost:
             self.commit(wait=True)
