@@ -42,19 +42,24 @@ class KafkaAdmin:
     def __init__(self, address: KafkaAddress) -> None:
         """Raises within REQUEST_SECONDS, with the cause, unless a broker answers."""
         self.address = address
+        self._connect()
+
+    def _connect(self) -> None:
         errors: deque[KafkaError] = deque(maxlen=50)
         settings = {"error_cb": errors.append, "log_level": 0, "allow.auto.create.topics": False}
-        self.client: Any = open_client(AdminClient, address, settings)
+        client: Any = open_client(AdminClient, self.address, settings)
         deadline = time.monotonic() + REQUEST_SECONDS
-        answer = self.client.describe_cluster(request_timeout=REQUEST_SECONDS)
+        answer = client.describe_cluster(request_timeout=REQUEST_SECONDS)
         while not answer.done() and time.monotonic() < deadline:
-            self.client.poll(0.01)
+            client.poll(0.01)
             if denied := next((error for error in errors if error.code() in DENIED), None):
-                raise translate(address, "log in", denied)
+                raise translate(self.address, "log in", denied)
         if not answer.done() or answer.exception():
             causes = [error.str() for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
-            raise Unreachable(f"cannot reach {address}: {causes[-1] if causes else 'no answer in time'}")
-        self.nodes = len(answer.result().nodes)
+            raise Unreachable(f"cannot reach {self.address}: {causes[-1] if causes else 'no answer in time'}")
+        client.poll(0)
+        errors.clear()
+        self.client, self._errors, self.nodes = client, errors, len(answer.result().nodes)
 
     def ask(
         self, doing: str, request: Callable[[], Mapping[Any, Future[Any]]], *, allow: Iterable[int] = ()
@@ -118,12 +123,17 @@ class KafkaAdmin:
         partitions = [TopicPartition(topic, number) for number in range(self.partitions(topic))]
         if not partitions:
             return {}
-        request = [ConsumerGroupTopicPartitions(group_id, partitions)]
-        (found,) = self.ask(
-            f"read the commits of {group_id}",
-            lambda: self.client.list_consumer_group_offsets(request, request_timeout=REQUEST_SECONDS),
-        )
-        return {each.partition: each.offset for each in found.topic_partitions if each.offset >= 0}
+
+        def attempt() -> dict[int, int]:
+            # Not the admin client: it crashes the process when a coordinator has moved or is still starting.
+            fixed = {"group.id": group_id, "enable.auto.commit": False}
+            with closing(open_client(Consumer, self.address, {"retry.backoff.ms": 20}, fixed)) as client:
+                found = client.committed(partitions, REQUEST_SECONDS)
+            if error := next((each.error for each in found if each.error), None):
+                raise KafkaException(error)
+            return {each.partition: each.offset for each in found if each.offset >= 0}
+
+        return dict(self._persist(f"read the commits of {group_id}", attempt))
 
     def set_committed(self, group_id: str, topic: str, offsets: Mapping[int, int]) -> bool:
         """False if the group has members."""
@@ -229,6 +239,8 @@ class KafkaAdmin:
         while True:
             try:
                 self.client.poll(0)
+                if self._errors:  # after a broker's restart, the old client never finds a coordinator again
+                    self._connect()
                 return attempt()
             except KafkaException as failure:
                 error = translate(self.address, doing, failure.args[0])
