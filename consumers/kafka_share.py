@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
+from dataclasses import dataclass, field, replace
 
-from confluent_kafka import AcknowledgeType, KafkaException, Message, ShareConsumer
+from confluent_kafka import AcknowledgeType, KafkaException, ShareConsumer
 
 from brokerlab.consumers.contract import Delivery, Release, Settlement
 from brokerlab.consumers.kafka import delivery_of
@@ -13,78 +14,77 @@ from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, tran
 
 _QUIET_SECONDS = 6.0
 """Longer than the broker's default heartbeat, by which partitions are handed out."""
+_NOT_FOR_SHARING = {"group.protocol", "session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy"}
+"""Settings for the `kafka` lane's groups, which this client refuses."""
 
 log = logging.getLogger("brokerlab")
 
 
+@dataclass(frozen=True)
+class Share:
+    topic: str
+    group_id: str
+    delivery_limit: int
+
+
+@dataclass
+class _Member:
+    share: Share
+    client: ShareConsumer
+    held: set[Delivery] = field(default_factory=set)
+    unsent: bool = False
+
+
 class ShareSource:
+    """The first share is the topic's. Redriven events have a share group of their own: in one group for both
+    topics, the broker would leave some members with the redrive topic's partitions alone.
+    """
+
     can_requeue = True
 
-    def __init__(
-        self,
-        address: KafkaAddress,
-        topic: str,
-        redrive: str,
-        group_id: str,
-        prefetch: int,
-        delivery_limit: int,
-    ) -> None:
-        self._address, self._topic, self._redrive = address, topic, redrive
-        self._group_id, self._prefetch, self._delivery_limit = group_id, prefetch, delivery_limit
-        self._held: set[Message] = set()
-        self._unsent = False
+    def __init__(self, address: KafkaAddress, shares: list[Share], prefetch: int) -> None:
+        settings = {name: value for name, value in address.settings.items() if name not in _NOT_FOR_SHARING}
+        self._address, self._shares, self._prefetch = replace(address, settings=settings), shares, prefetch
+        self._members: dict[str, _Member] = {}
         self._settled = threading.Event()
-        self._client: ShareConsumer | None = None
 
     def open(self, release: Release) -> None:
-        fixed = {"group.id": self._group_id, "share.acknowledgement.mode": "explicit"}
-        defaults = {"max.poll.records": self._prefetch, "fetch.wait.max.ms": 100}
-        self._client = open_client(ShareConsumer, self._address, defaults, fixed)
-        self._client.subscribe([self._topic, self._redrive])
+        for share in self._shares:
+            fixed = {"group.id": share.group_id, "share.acknowledgement.mode": "explicit"}
+            defaults = {"max.poll.records": self._prefetch, "fetch.wait.max.ms": 200}
+            client = open_client(ShareConsumer, self._address, defaults, fixed)
+            self._members[share.topic] = _Member(share, client)
+            client.subscribe([share.topic])
         self._quiet_at = time.monotonic() + 2 * _QUIET_SECONDS  # joining takes a heartbeat of its own
 
     def poll(self, timeout: float) -> list[Delivery]:
-        assert self._client
-        if self._held:  # the client fetches nothing until the whole batch is settled
-            self._settled.wait(timeout)
-            self._settled.clear()
-            return []
-        try:
-            messages = self._client.poll(timeout)
-        except KafkaException as failure:
-            self._report(f"read {self._topic}", failure)
-            return []
-        deliveries = []
-        for message in messages:
-            if error := message.error():
-                log.warning("%s: %s", self._address, error.str())
-                continue
-            delivery = delivery_of(message, self._topic)
-            delivery.returns = (message.delivery_count() or 1) - 1
-            delivery.last_chance = delivery.returns + 1 >= self._delivery_limit
-            self._held.add(message)
-            deliveries.append(delivery)
-        if deliveries:
-            self._quiet_at = time.monotonic() + _QUIET_SECONDS
+        self._settled.clear()
+        main, *others = self._members.values()
+        deliveries = [delivery for member in others for delivery in self._fetch(member, 0)]
+        if not main.held:
+            deliveries += self._fetch(main, 0 if deliveries else timeout)
+        elif not deliveries:
+            self._settled.wait(min(timeout, 0.005))
         return deliveries
 
     def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        assert self._client
+        member = self._members[delivery.token.topic()]
         verdict = AcknowledgeType.ACCEPT if settlement == "done" else AcknowledgeType.RELEASE
-        self._client.acknowledge(delivery.token, verdict)
-        self._held.remove(delivery.token)
-        self._unsent = True
+        member.client.acknowledge(delivery.token, verdict)
+        member.held.remove(delivery)
+        member.unsent = True
         self._quiet_at = time.monotonic() + _QUIET_SECONDS
 
     def commit(self, *, wait: bool) -> None:
-        if self._client and self._unsent:
-            self._unsent = False
-            try:
-                for failure in self._client.commit_sync(REQUEST_SECONDS).values():
-                    if failure:
-                        raise failure
-            except KafkaException as failure:
-                self._report("acknowledge, so events may repeat", failure)
+        for member in self._members.values():
+            if member.unsent:
+                member.unsent = False
+                try:
+                    for failure in member.client.commit_sync(REQUEST_SECONDS).values():
+                        if failure:
+                            raise failure
+                except KafkaException as failure:
+                    self._report("acknowledge, so events may repeat", failure)
 
     def shards(self) -> None:
         return None
@@ -98,11 +98,31 @@ class ShareSource:
             self._settled.set()
 
     def close(self) -> None:
-        if self._client:
-            try:
-                self.commit(wait=True)
-            finally:
-                self._client.close()
+        try:
+            self.commit(wait=True)
+        finally:
+            for member in self._members.values():
+                member.client.close()
+
+    def _fetch(self, member: _Member, timeout: float) -> list[Delivery]:
+        if member.held:  # the client fetches nothing until the whole batch is settled
+            return []
+        try:
+            messages = member.client.poll(timeout)
+        except KafkaException as failure:
+            self._report(f"read {member.share.topic}", failure)
+            return []
+        deliveries = []
+        for message in messages:
+            if error := message.error():
+                log.warning("%s: %s", self._address, error.str())
+                continue
+            delivery = delivery_of(message, self._shares[0].topic)
+            delivery.returns = (message.delivery_count() or 1) - 1
+            delivery.last_chance = delivery.returns + 1 >= member.share.delivery_limit
+            deliveries.append(delivery)
+        member.held.update(deliveries)
+        return deliveries
 
     def _report(self, doing: str, failure: KafkaException) -> None:
         cause = failure.args[0]

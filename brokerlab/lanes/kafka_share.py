@@ -8,7 +8,7 @@ from contextlib import closing
 from confluent_kafka.admin import ConfigSource
 
 from brokerlab.consumers.contract import Delivery, Source, Strikes
-from brokerlab.consumers.kafka_share import ShareSource
+from brokerlab.consumers.kafka_share import Share, ShareSource
 from brokerlab.errors import BrokerError, InputError, Unreachable
 from brokerlab.lanes.contract import Appetite
 from brokerlab.lanes.kafka import KafkaLane
@@ -32,46 +32,53 @@ class ShareLane(KafkaLane):
     def redrive_topic(self, group: str) -> str:
         return f"{self.topic}.share-redrive.{group}"
 
+    def _group_ids(self, group: str) -> dict[str, str]:
+        return {self.topic: self.group_id(group), self.redrive_topic(group): f"{self.group_id(group)}:redrive"}
+
+    def create(self, shards: int) -> int:
+        config = {name: value for name, value in self.setup.storage_over({}).items() if name != _LIMIT}
+        return self.admin.ensure_topic(self.topic, shards, config)
+
     def _place_if_new(self, group: str, start: Start) -> bool:
-        config = self.admin.group_config(self.group_id(group))
+        main, redrive = self._group_ids(group).values()
+        config = self.admin.group_config(main)
         if _RESET not in config:
             raise BrokerError(f"{self.address} has no share groups: they need Kafka 4.2")
         if ConfigSource(config[_RESET].source) == ConfigSource.GROUP_CONFIG:
             return False
         limit = self.setup.storage.get(_LIMIT, _HIGHEST_LIMIT) if _LIMIT in config else None
-        self._configure(group, start, **({_LIMIT: str(limit)} if limit else {}))
+        more = {_LIMIT: str(limit)} if limit else {}
+        self._configure(redrive, "start", **more)
+        self._configure(main, start, **more)  # last: it marks the group as placed
         return True
-
-    def create(self, shards: int) -> int:
-        config = {name: value for name, value in self.setup.storage_over({}).items() if name != _LIMIT}
-        return self.admin.ensure_topic(self.topic, shards, config)
 
     def rewind(self, group: str, start: Start) -> None:
         if start != "start":
             raise InputError("kafka-share can be rewound only to the start")
         if not self.admin.delete_group(self.group_id(group)):
             raise InputError(f"the group {group} is running, so it cannot be rewound: stop it first")
-        self._configure(group, start)
+        self._configure(self.group_id(group), start)
 
-    def _configure(self, group: str, start: Start, **more: str) -> None:
+    def _configure(self, group_id: str, start: Start, **more: str) -> None:
         reset = "earliest" if start == "start" else "latest"
-        self.admin.set_group_config(self.group_id(group), {_RESET: reset, **more})
+        self.admin.set_group_config(group_id, {_RESET: reset, **more})
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline:  # a member that came before the setting would start at the end
-            entry = self.admin.group_config(self.group_id(group))[_RESET]
+            entry = self.admin.group_config(group_id)[_RESET]
             if entry.value == reset and ConfigSource(entry.source) == ConfigSource.GROUP_CONFIG:
                 return
             time.sleep(0.02)
-        raise Unreachable(f"{self.address} did not apply the settings of {self.group_id(group)}")
+        raise Unreachable(f"{self.address} did not apply the settings of {group_id}")
 
     def sender(self, limits: Limits) -> Sender:
         return KafkaSender(self.address, self.topic, limits, {"batch.num.messages": _BATCH})
 
     def source(self, group: str, appetite: Appetite) -> Source:
-        entry = self.admin.group_config(self.group_id(group)).get(_LIMIT)
-        limit = int(entry.value) if entry and entry.value else _DEFAULT_LIMIT
-        prefetch = appetite.prefetch or max(_BATCH, 4 * appetite.at_once)
-        return ShareSource(self.address, self.topic, self.redrive_topic(group), self.group_id(group), prefetch, limit)
+        shares = []
+        for topic, group_id in self._group_ids(group).items():
+            entry = self.admin.group_config(group_id).get(_LIMIT)
+            shares.append(Share(topic, group_id, int(entry.value) if entry and entry.value else _DEFAULT_LIMIT))
+        return ShareSource(self.address, shares, appetite.prefetch or max(_BATCH, 4 * appetite.at_once))
 
     def strikes(self, group: str) -> Strikes:
         return _OffsetStrikes(self, group)
@@ -106,9 +113,10 @@ class ShareLane(KafkaLane):
 
     def delete(self, groups: Iterable[str]) -> None:
         groups = list(groups)
-        for group in groups:
-            present = self.admin.group_config(self.group_id(group)).keys() & {_RESET, _LIMIT}
-            self.admin.set_group_config(self.group_id(group), dict.fromkeys(present))
+        for group_id in (each for group in groups for each in self._group_ids(group).values()):
+            present = self.admin.group_config(group_id).keys() & {_RESET, _LIMIT}
+            self.admin.set_group_config(group_id, dict.fromkeys(present))
+            self.admin.delete_group(group_id)
         super().delete(groups)
 
 
