@@ -17,7 +17,7 @@ from brokerlab.transport.record import Headers, Record, text
 SPRING = "kafka_dlt-"
 OURS = "brokerlab-dlt-"
 FORMAT = "1"
-_TIMESTAMP_TYPES = {0: "NO_TIMESTAMP_TYPE", 1: "CREATE_TIME", 2: "LOG_APPEND_TIME"}
+_TIMESTAMP_TYPES = {0: "NoTimestampType", 1: "CreateTime", 2: "LogAppendTime"}
 _DEATH_HEADERS = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-count", "x-acquired-count")
 
 

@@ -50,9 +50,11 @@ class _Shard:
 class StreamSource(AmqpSource):
     can_requeue = False
 
-    def __init__(self, address: AmqpAddress, names: Sequence[ShardNames], prefetch: int, claims: Claims) -> None:
+    def __init__(
+        self, address: AmqpAddress, topic: str, names: Sequence[ShardNames], prefetch: int, claims: Claims
+    ) -> None:
         super().__init__(address)
-        self._names, self._prefetch, self._claims = names, prefetch, claims
+        self._topic, self._names, self._prefetch, self._claims = topic, names, prefetch, claims
         self._shards: dict[int, _Shard] = {}
 
     def settle(self, delivery: Delivery, settlement: Settlement) -> None:
@@ -102,6 +104,7 @@ class StreamSource(AmqpSource):
         delivery.returns = 0
         if subscription is shard.readers[0] and shard.progress is not None:
             delivery.offset = offset = properties.headers[OFFSET_HEADER]
+            delivery.id = delivery.id or f"{self._topic}:{shard.number}:{offset}"
             if not shard.progress.deliver(offset):
                 subscription.settle(tag, "done")
                 return None

@@ -62,12 +62,13 @@ class KafkaCluster(Cluster):
 
     def _configuration(self, node: int) -> dict[str, object]:
         controllers = [f"{LOOPBACK}:{self.port(f'controller-{each}')}" for each in range(self.nodes)]
+        listeners = [f"PLAINTEXT://{LOOPBACK}:{self.client_ports[node]}", f"CONTROLLER://{controllers[node]}"]
         replicas, in_sync = min(3, self.nodes), min(2, self.nodes)
         return {
             "process.roles": "broker,controller",
             "node.id": node,
             "log.dirs": "data",
-            "listeners": f"PLAINTEXT://{LOOPBACK}:{self.client_ports[node]},CONTROLLER://{controllers[node]}",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": ",".join(f"{each}@{at}" for each, at in enumerate(controllers)),
             "auto.create.topics.enable": "false",
@@ -80,6 +81,7 @@ class KafkaCluster(Cluster):
             "log.index.size.max.bytes": 2**20,
             **_QUICK,
             **self.settings,
+            "listeners": ",".join(filter(None, [*listeners, str(self.settings.get("listeners", ""))])),
         }
 
     def _launch(self, node: int) -> Child:

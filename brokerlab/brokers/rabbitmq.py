@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.brokers.install import Say, install_rabbitmq
@@ -76,6 +78,18 @@ class RabbitCluster(Cluster):
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
         }
+
+    def control(self, node: int, *arguments: str) -> str:
+        """Run rabbitmqctl against a node, and return what it prints."""
+        env = self.environment(node)
+        env["RABBITMQ_CTL_DIST_PORT_MIN"] = env["RABBITMQ_CTL_DIST_PORT_MAX"] = "0"
+        command = [f"{self.prefix}/lib/rabbitmq/sbin/rabbitmqctl", "-n", self.node_name(node), *arguments]
+        with tempfile.NamedTemporaryFile(dir=self.folder) as output:
+            child = Child(command, Path(output.name), env=env | {"LC_ALL": "C.UTF-8"})
+            if child.wait(60) != 0:
+                child.kill()
+                raise BrokerError(f"rabbitmqctl {arguments[0]} failed: {cause_in(child.log, ['rror'])}")
+            return child.log.read_text()
 
     def _launch(self, node: int) -> Child:
         if "epmd" not in self.children:

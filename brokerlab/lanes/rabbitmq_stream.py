@@ -125,7 +125,9 @@ class StreamLane(RabbitLane):
     def source(self, group: str, appetite: Appetite) -> Source:
         names = self._all_names(group)
         prefetch = min(appetite.prefetch or max(1000, 4 * appetite.at_once), MAX_PREFETCH)
-        return StreamSource(self.address, names, prefetch, Claims(self.name(group), len(names), appetite.member))
+        return StreamSource(
+            self.address, self.topic, names, prefetch, Claims(self.name(group), len(names), appetite.member)
+        )
 
     def backlog(self, group: str) -> int | None:
         """Unknown while the group runs: only a shard's owner can see its checkpoint."""

@@ -32,7 +32,7 @@ def _text(words: object, style: str = "") -> Text:
 
 def _grid(lanes: Sequence[str]) -> Table:
     grid = Table.grid(expand=True, padding=(0, 1, 0, 0))
-    grid.add_column(width=_LABEL_WIDTH if len(lanes) <= 4 else 20, overflow="fold")
+    grid.add_column(width=_LABEL_WIDTH if len(lanes) <= 4 else 16, overflow="fold")
     for _ in lanes:
         grid.add_column(ratio=1, overflow="fold")
     return grid
@@ -49,18 +49,14 @@ def _parts(result: dict[str, Any]) -> Iterator[RenderableType]:
         if scenario != last_scenario:
             last_scenario = scenario
             yield Rule(_text(f"{scenario}: {row[0]['question'] or ''}", "bold"), align="left", style="dim")
-            heading = _grid(lanes)
-            heading.add_row(
-                "", *(_text(lane if len(lanes) <= 4 else lane.replace("-", "- "), "bold") for lane in lanes)
-            )
-            yield heading
-        yield _variant(variant, row, lanes)
-        told = [
-            row[0]["setting"] or "",
-            sentence(row),
-            *dict.fromkeys(note for each in row for note in each["notes"]),
-        ]
-        yield Padding(_text(" ".join(told).strip(), "italic"), (0, 0, 0, 2), expand=False)
+        yield Text.assemble(_text(variant, "bold"), ": ", _text(row[0]["setting"] or ""))
+        yield _variant(row, lanes)
+        for line in (*sentence(row), *dict.fromkeys(note for each in row for note in each["notes"])):
+            told = Table.grid()
+            told.add_column(width=4)
+            told.add_column(overflow="fold")
+            told.add_row("  »", _text(line, "italic"))
+            yield told
     yield Text()
     for lane, supplied in {trial["lane"]: trial["supplied"] for trial in trials if trial["supplied"]}.items():
         yield _text(f"On {lane}, brokerlab {supplied}.", "dim")
@@ -76,19 +72,28 @@ def _events(events: dict[str, Any]) -> str:
     )
 
 
-def _variant(name: str, row: list[Trial], lanes: Sequence[str]) -> Table:
+def _variant(row: list[Trial], lanes: Sequence[str]) -> Table:
     grid = _grid(lanes)
     by_lane = {trial["lane"]: trial for trial in row}
     ordered = [by_lane[lane] for lane in lanes]
-    grid.add_row(_text(name, "bold"), *(Text(*_MARKS[trial["verdict"]]) for trial in ordered))
-    cells = [_cells(trial) for trial in ordered]
-    for label in dict.fromkeys(label for each in cells for label in each):
-        if any(each.get(label, "0") != "0" for each in cells) or label.endswith("handled"):
-            grid.add_row(Padding(_text(label), (0, 0, 0, 2)), *(_text(each.get(label, "")) for each in cells))
+    narrow = len(lanes) > 4
+    grid.add_row("", *(_text(lane.replace("-", " ") if narrow else lane, "bold") for lane in lanes))
+    grid.add_row("  verdict", *(Text(*_MARKS[trial["verdict"]]) for trial in ordered))
+    counts = [_counts(trial) for trial in ordered]
+    measures = [{n.replace("_", " "): figure(v) for n, v in trial["measures"].items()} for trial in ordered]
+    rows = [
+        (label, counts)
+        for label in dict.fromkeys(label for each in counts for label in each)
+        if label.endswith("handled") or any(each.get(label, "0") != "0" for each in counts)
+    ]
+    labels = list(dict.fromkeys(label for each in measures for label in each))
+    rows += [(label, measures) for label in sorted(labels, key=lambda each: not each.endswith(("before", "after")))]
+    for label, cells in rows:
+        grid.add_row(Padding(_text(label), (0, 0, 0, 2)), *(_text(each.get(label, "")) for each in cells))
     return grid
 
 
-def _cells(trial: Trial) -> dict[str, str]:
+def _counts(trial: Trial) -> dict[str, str]:
     if trial["verdict"] == "not-applicable":
         return {}
     cells = {f"sends {outcome}": f"{trial[outcome]:,}" for outcome in ("refused", "unknown")}
@@ -97,4 +102,4 @@ def _cells(trial: Trial) -> dict[str, str]:
         for name, count in counts.items():
             total = f" of {trial['confirmed']:,}" if name == "handled" else ""
             cells[prefix + name.replace("_", "-")] = f"{count:,}{total}"
-    return cells | {name.replace("_", " "): figure(value) for name, value in trial["measures"].items()}
+    return cells

@@ -38,14 +38,14 @@ def mishaps(trial: Trial) -> list[tuple[str, str]]:
     return [(group, count) for count in _MISHAPS for group, counts in trial["groups"].items() if counts[count]]
 
 
-def sentence(trials: Sequence[Trial]) -> str:
-    """What happened in one variant and why, with lanes that fared alike told together."""
+def sentence(trials: Sequence[Trial]) -> list[str]:
+    """What happened in one variant and why: a clause for each set of lanes that fared alike."""
     alike: dict[tuple[Any, ...], list[Trial]] = {}
     for trial in trials:
         alike.setdefault((trial["verdict"], trial["reason"], *trial["problems"], *mishaps(trial)), []).append(trial)
     clauses = [_clause(each, everywhere=len(each) == len(trials) > 1) for each in alike.values()]
-    text = "; ".join(clauses)
-    return f"{text[0].upper()}{text[1:]}."
+    clauses[0] = "O" + clauses[0][1:]
+    return [f"{clause};" for clause in clauses[:-1]] + [f"{clauses[-1]}."]
 
 
 def _clause(trials: Sequence[Trial], *, everywhere: bool) -> str:
@@ -59,7 +59,7 @@ def _clause(trials: Sequence[Trial], *, everywhere: bool) -> str:
     happened = (
         listed(_amount(trials, *each) for each in found) if found else "every event was handled once and in order"
     )
-    example = f" ({'' if len(trials) == 1 else first['lane'] + ': '}{_example(first, *found[0])})" if found else ""
+    example = f" ({_example(first, *found[0])}{' on ' + first['lane'] if trials[1:] else ''})" if found else ""
     if first["verdict"] == "unexpected":
         return f"{where} {happened}{example}, which was not expected: {', '.join(first['problems'])}"
     return f"{where} {happened}{example}, because {first['reason']}"

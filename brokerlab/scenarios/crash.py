@@ -6,6 +6,7 @@ from brokerlab.trials.expectation import Expect
 from brokerlab.trials.roles import Kill
 from brokerlab.trials.scenario import Outlook, Scenario
 from brokerlab.trials.stage import Stage
+from brokerlab.trials.trial import SESSION_SECONDS
 
 scenario = Scenario("crash", "What does a consumer's crash lose, and what does it repeat?")
 
@@ -41,6 +42,7 @@ def commit_first(stage: Stage) -> Outlook:
 @scenario.variant("commit-after", "SIGKILL between the work and the commit.", quick=True)
 def commit_after(stage: Stage) -> Outlook:
     _crash(stage, "after-work")
+    stage.note(f"A Kafka consumer group recovers only after its session timeout, here {SESSION_SECONDS} s.")
     because = "work that was done but not yet committed is delivered again"
     return lambda lane: Expect(because, must=["duplicated"], may=[] if lane.ordered else ["reordered"])
 

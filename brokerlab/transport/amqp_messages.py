@@ -29,6 +29,7 @@ def properties_of(record: Record) -> BasicProperties:
     # A copy must not expire, be routed a second time, or be refused for naming another user.
     properties: BasicProperties = copy.copy(record.properties)
     properties.delivery_mode, properties.expiration, properties.user_id = PERSISTENT, None, None
+    properties.message_id = record.id
     properties.headers = {name: value for name, value in headers.items() if name not in _NOT_COPIED}
     return properties
 

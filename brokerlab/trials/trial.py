@@ -7,9 +7,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from brokerlab.errors import BrokerError
 from brokerlab.lanes.catalogue import Promises
+from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.trials.crew import Crew, Inconclusive
 from brokerlab.trials.history import FORMAT
 from brokerlab.trials.params import Params
@@ -21,7 +23,7 @@ from brokerlab.workloads.event import Event
 from brokerlab.workloads.files import EventFile
 from brokerlab.workloads.orders import generate
 
-_SESSION_MS = 6000
+SESSION_SECONDS = 6
 """The least that a Kafka broker allows by default. Recovery from a crash takes about this long."""
 
 log = logging.getLogger("brokerlab")
@@ -55,9 +57,12 @@ class Trial:
         variant, params = self.variant, self.params
         (folder / TURNS).mkdir(parents=True)
         topic = f"{run.prefix}.{self.name}"
-        options = {self.lane.broker: address, "group_prefix": f"{topic}."}
-        if self.lane.name == "kafka" and "group.protocol=consumer" not in address:
-            options |= {"kafka_settings": {"session.timeout.ms": _SESSION_MS}}  # type: ignore[dict-item]
+        options: dict[str, Any] = {self.lane.broker: address, "group_prefix": f"{topic}."}
+        if (
+            self.lane.name == "kafka"
+            and not {"group.protocol", "session.timeout.ms"} & KafkaAddress.parse(address).settings.keys()
+        ):
+            options |= {"kafka_settings": {"session.timeout.ms": SESSION_SECONDS * 1000}}
         venue = Venue(folder, time.monotonic(), run.seed, topic, self.lane.name, options, run.file, run.handler)
         events = run.file_events or list(generate(params.count, run.seed, customers=params.customers, skew=params.skew))
         crew = Crew(venue, run.cancelled)
