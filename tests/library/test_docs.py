@@ -1,0 +1,21 @@
+import re
+import sqlite3
+import subprocess
+import sys
+import uuid
+
+from support import ROOT, lanes
+
+
+@lanes("kafka", "rabbitmq-keyed")
+def test_the_examples_of_the_library_page_run_with_only_the_lane_changed(lane, env, tmp_path):
+    program = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL))
+    program = program.replace('"orders", lane="kafka"', f'"t{uuid.uuid4().hex}", lane="{lane}"')
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True
+    )
+    lines = done.stdout.splitlines()
+    assert lines[:2] == ["customer-7 placed", "customer-7 paid"]
+    assert "2-paid brokerlab.consumers.contract.DoNotRetry: no such product" in lines
+    assert "Refund.cents" in lines[-1]
+    assert sqlite3.connect(tmp_path / "shop.db").execute("SELECT * FROM charges").fetchall() == [(2,)]

@@ -1,0 +1,153 @@
+"""Helpers that many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from brokerlab.brokers.install import conda_package
+from brokerlab.errors import BrokerError
+from brokerlab.lanes.catalogue import LANES
+
+ROOT = Path(__file__).parents[1]
+BROKERLAB = str(Path(sys.executable).with_name("brokerlab"))
+ALL_LANES = list(LANES)
+ORDERED = [name for name, lane in LANES.items() if lane.ordered]
+RABBIT = [name for name, lane in LANES.items() if lane.broker == "rabbitmq"]
+QUEUES = [name for name, lane in LANES.items() if not lane.replays]
+LOGS = [name for name, lane in LANES.items() if lane.commits_positions]
+KIP_848 = {"group.protocol": "consumer"}
+QUICK_SESSION = {"session.timeout.ms": 3000}
+
+
+def lanes(*names):
+    return pytest.mark.parametrize("lane", names)
+
+
+def missing(what):
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"CI needs {what}")
+    pytest.skip(f"needs {what}")
+
+
+def conda_program(package, series):
+    try:
+        return conda_package(package, series, print) / "bin"
+    except BrokerError as error:
+        missing(f"{package}: {error}")
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def send(topic, numbers, keys=10):
+    """Each value is {"n": number}, with the number as its id."""
+    with topic.producer() as producer:
+        for n in numbers:
+            producer.send({"n": n}, key=f"k{n % keys}", id=str(n))
+
+
+@contextmanager
+def running(topic, handler, group="g", **options):
+    consumer = topic.consumer(group, handler, **options)
+    errors = []
+
+    def run():
+        try:
+            consumer.run()
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        yield consumer
+    finally:
+        consumer.stop()
+        thread.join(60)
+        if errors:
+            raise errors[0]
+    assert not thread.is_alive()
+
+
+def take(topic, count, group="g", **options):
+    """The messages that a consumer handles until it has that many different events."""
+    messages = []
+    with running(topic, messages.append, group, **options):
+        until(lambda: len({each.id for each in messages}) >= count)
+    return messages
+
+
+def numbers(messages):
+    return [each.value["n"] for each in messages]
+
+
+def owed(topic, group="g"):
+    """The ids that the broker still owes a stopped group."""
+    return sorted(record.id for record in topic.lane.drain(group))
+
+
+def in_key_order(handled, keys=10):
+    """Whether each key's first completions came in the order sent."""
+    firsts = list(dict.fromkeys(handled))
+    return all((own := [n for n in firsts if n % keys == key]) == sorted(own) for key in range(keys))
+
+
+def cli(*arguments, env=None, cwd=None, status=0):
+    done = subprocess.run(
+        [BROKERLAB, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == status, done.stderr + done.stdout
+    return done
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+class Processes:
+    """Consumers in processes of their own. `body` is their handler's, and `note(n)` writes to a shared ledger."""
+
+    def __init__(self, topic, addresses, folder, body="note(n)", kafka_settings=QUICK_SESSION):
+        self._ledger, self._script = folder / "ledger", folder / "consumer.py"
+        self._ledger.touch()
+        self._folder, self.started = folder, []
+        options = {"group_prefix": topic.name, "kafka_settings": kafka_settings, **addresses}
+        self._script.write_text(
+            "import os, signal, sys, time\n"
+            "from brokerlab import JsonCodec, Topic\n"
+            "def note(n):\n"
+            "    with open('ledger', 'a') as file: file.write(f'{n} {os.getpid()}\\n')\n"
+            "def handle(message):\n"
+            "    n = message.value['n']\n"
+            + "".join(f"    {line}\n" for line in body.splitlines())
+            + f"topic = Topic({topic.name!r}, {topic.promises.name!r}, codec=JsonCodec(), **{options!r})\n"
+            "topic.consumer('g', handle, **eval(sys.argv[1])).run()\n"
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+    def start(self, **options):
+        self.started.append(subprocess.Popen([sys.executable, self._script, repr(options)], cwd=self._folder))
+        return self.started[-1]
+
+    def handled(self, by=None):
+        rows = [line.split() for line in self._ledger.read_text().split("\n")[:-1]]
+        return [int(n) for n, pid in rows if by is None or int(pid) == by.pid]

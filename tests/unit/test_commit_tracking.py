@@ -1,0 +1,94 @@
+"""What a log may commit, and in what order tasks may start."""
+
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from brokerlab import Retry
+from brokerlab.consumers.contract import Delivery
+from brokerlab.consumers.progress import Progress
+from brokerlab.consumers.window import Window
+
+logs = st.lists(st.integers(0, 80), unique=True, min_size=1).map(sorted)
+
+
+@given(logs, st.data())
+def test_across_owners_the_position_never_passes_an_open_event_and_none_repeats(log, data):
+    done, stored = set(), (0, "")
+    for _ in range(4):
+        progress = Progress(*stored)
+        unread = [offset for offset in log if offset >= stored[0]]
+        read = unread[: data.draw(st.integers(0, len(unread)))]
+        given_out = [offset for offset in read if progress.deliver(offset)]
+        assert given_out == [offset for offset in read if offset not in done]
+        for offset in given_out:
+            if data.draw(st.booleans()):
+                progress.settle(offset)
+                done.add(offset)
+        stored = progress.checkpoint()
+        assert all(offset in done for offset in log if offset < stored[0])
+        assert stored[0] not in done
+
+
+def test_an_owed_event_that_retention_removed_does_not_hold_the_position():
+    first = Progress(0)
+    for offset in range(3):
+        first.deliver(offset)
+    first.settle(1), first.settle(2)
+    second = Progress(*first.checkpoint())
+    assert not second.deliver(2)
+    assert second.checkpoint() == (3, "")
+
+
+def test_a_note_is_ignored_after_the_log_is_cut_back_or_the_position_moved():
+    first = Progress(5)
+    first.deliver(5), first.deliver(6), first.settle(6)
+    position, note = first.checkpoint()
+    cut = Progress(position, note)
+    assert all(cut.deliver(offset) for offset in range(7))
+    assert Progress(6, note).deliver(6)
+    assert Progress(5, "brokerlab/1:garbage").deliver(6)
+
+
+@given(st.lists(st.sampled_from([b"a", b"b", b"c", None]), min_size=1, max_size=30), st.integers(1, 5), st.data())
+def test_the_window_keeps_each_key_in_order_and_apart(keys, most, data):
+    window = Window(by_key=True, solo_from=2)
+    returns = data.draw(st.lists(st.sampled_from([0, 0, 0, 2]), min_size=len(keys), max_size=len(keys)))
+    window.add(Delivery(str(n), key, b"", returns=returns[n]) for n, key in enumerate(keys))
+    running, failures = [], 5
+    while not window.empty:
+        blocked = window._solo or not window._ready or (running and window._strands[window._ready[0]][0].solo)
+        if not blocked and (not running or data.draw(st.booleans())):
+            tasks = window.take(most)
+            others = [task for batch in running for task in batch]
+            assert not {task.delivery.key for task in tasks} & {task.delivery.key for task in others} - {None}
+            assert len(tasks + others) == 1 or not any(task.solo for task in tasks + others)
+            running.append(tasks)
+        elif (
+            (tasks := running.pop(data.draw(st.integers(0, len(running) - 1))))
+            and failures
+            and data.draw(st.booleans())
+        ):
+            failures -= 1
+            window.put_back(tasks)
+        else:
+            window.finish(tasks, "done")
+    finished = [int(delivery.id) for delivery, _ in window.collect()]
+    assert sorted(finished) == list(range(len(keys)))
+    for key in (b"a", b"b", b"c"):
+        assert [n for n in finished if keys[n] == key] == [n for n, each in enumerate(keys) if each == key]
+
+
+def test_a_dropped_feed_starts_nothing_more():
+    window = Window(by_key=True, solo_from=math.inf)
+    window.add([Delivery("gone", b"k", b"", feed=1), Delivery("kept", b"k", b"", feed=2)])
+    window.drop({1})
+    assert [task.delivery.id for task in window.take(5)] == ["kept"]
+
+
+def test_back_off_is_fixed_or_grows_to_its_ceiling_with_jitter():
+    assert [Retry(delay=1, max_delay=5, jitter=0).wait_after(n) for n in (1, 2, 3, 4, 10**6)] == [1, 2, 4, 5, 5]
+    waits = {Retry(delay=1, factor=1, jitter=0.5).wait_after(n) for n in range(1, 50)}
+    assert len(waits) > 1
+    assert all(0.5 <= wait <= 1 for wait in waits)

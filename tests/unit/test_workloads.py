@@ -1,0 +1,116 @@
+import csv
+import io
+from collections import Counter, defaultdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from brokerlab import InputError
+from brokerlab.workloads.files import EventFile
+from brokerlab.workloads.orders import generate
+
+CLEAN = "id,customer,note\n007,1.50,a b\n8,,\n007,1.50,a b\n"
+ROWS = [{"id": "007", "customer": "1.50", "note": "a b"}, {"id": "8", "customer": "", "note": ""}]
+
+
+def read(folder, content, key="customer", **options):
+    path = folder / "events"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(EventFile(path, key, **options).events())
+
+
+def test_the_seed_decides_the_orders():
+    assert list(generate(50, 7)) == list(generate(50, 7)) != list(generate(50, 8))
+
+
+def test_each_order_lives_a_believable_life():
+    lives = defaultdict(list)
+    for event in generate(2000, 1):
+        lives[event.value["order_id"], event.key, event.value["amount_cents"]].append(event.value["kind"])
+    whole = ("placed paid shipped", "placed cancelled", "placed paid cancelled")
+    assert len({order for order, _, _ in lives}) == len(lives)
+    assert all(any(each.startswith(" ".join(life)) for each in whole) for life in lives.values())
+    assert {" ".join(life) for life in lives.values()} >= set(whole)
+
+
+def test_skew_gives_one_customer_more():
+    top = [Counter(e.key for e in generate(3000, 1, skew=skew)).most_common(1)[0][1] for skew in (0, 2)]
+    assert top[0] < 100 < 1500 < top[1]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n\n,,\n"),
+        CLEAN.replace("customer", " customer "),
+        "Orders by customer, January\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+    ],
+    ids=ascii,
+)
+def test_a_file_as_people_save_it_gives_the_same_events(tmp_path, content):
+    events = read(tmp_path, content)
+    assert [(each.key, each.value) for each in events] == [("1.50", ROWS[0]), (None, ROWS[1]), ("1.50", ROWS[0])]
+    assert len({each.id for each in events}) == 3
+
+
+def test_the_key_column_is_found_in_any_letter_case(tmp_path):
+    assert read(tmp_path, CLEAN, "CUSTOMER") == read(tmp_path, CLEAN)
+
+
+def test_another_encoding_is_read_when_named(tmp_path):
+    assert read(tmp_path, CLEAN.encode("utf-16"), encoding="utf-16") == read(tmp_path, CLEAN)
+
+
+@given(
+    st.lists(
+        st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=3, max_size=3), max_size=8
+    ),
+    st.sampled_from(",;\t|"),
+)
+def test_any_cell_comes_back_as_its_own_text(tmp_path_factory, rows, separator):
+    rows = [["1", "k", "x"]] + [row for row in rows if any(cell.strip() for cell in row)]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([["a", "customer", "b"], *rows])
+    assert [list(each.value.values()) for each in read(tmp_path_factory.getbasetemp(), text.getvalue())] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("id,customer\n", "holds no events"),
+        ("id,buyer\n1,2\n", "no column 'customer'; its columns seem to be 'id', 'buyer'"),
+        ("id,customer\n1,2\n3\n", "line 3: the row has 1 cells"),
+        ("id,customer\n1,2,3\n", "line 2: the row has 3 cells"),
+        ('id,customer\n1,"2\n3,4\n', "line 2: a quote"),
+        ("id,id,customer\n1,2,3\n", "two columns are named 'id'"),
+        ("Customer,CUSTOMER\n1,2\n", "could be 'Customer' or 'CUSTOMER'"),
+        ("id,customer\n1,é\n".encode("latin-1"), "--encoding"),
+        ("id,customer\n1,2\n".encode("utf-16-le"), "--encoding"),
+        ("id,customer\n" + "x" * 300_000, "line 2: the row is over 200,000"),
+    ],
+    ids=lambda each: ascii(each[:30]),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "answer"),
+    [("online-retail-2010-12-01.csv", "CustomerID", (3108, 98, 1140)), ("jaffle-orders.csv", "user_id", (99, 62, 0))],
+)
+def test_the_public_files_give_their_known_answers(data, name, key, answer):
+    keys = [each.key for each in EventFile(data / "orders" / name, key).events()]
+    assert (len(keys), len(set(keys) - {None}), keys.count(None)) == answer
