@@ -1,5 +1,6 @@
 """Producers and consumers for Kafka and RabbitMQ, and a lab that tests them on real brokers."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from brokerlab.consumers.contract import DoNotRetry, Message
@@ -18,6 +19,11 @@ from brokerlab.schemas.orders import OrderEvent, order_codec
 
 if TYPE_CHECKING:
     from brokerlab.comparison import compare
+    from brokerlab.trials.expectation import Expect
+    from brokerlab.trials.roles import Kill
+    from brokerlab.trials.scenario import Scenario
+
+_LAB = {"compare": "comparison", "Expect": "trials.expectation", "Kill": "trials.roles", "Scenario": "trials.scenario"}
 
 __all__ = [
     "AvroCodec",
@@ -28,15 +34,18 @@ __all__ = [
     "Consumer",
     "DeadLetter",
     "DoNotRetry",
+    "Expect",
     "Inbox",
     "InputError",
     "JsonCodec",
+    "Kill",
     "Message",
     "OrderEvent",
     "Outbox",
     "Producer",
     "Receipt",
     "Retry",
+    "Scenario",
     "SendError",
     "Topic",
     "Undecodable",
@@ -48,8 +57,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The lab loads on demand: a service that only sends and handles never pays for it."""
-    if name == "compare":
-        from brokerlab.comparison import compare
-
-        return compare
+    if name in _LAB:
+        return getattr(importlib.import_module(f"brokerlab.{_LAB[name]}"), name)
     raise AttributeError(f"module 'brokerlab' has no attribute {name!r}")

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -14,7 +13,7 @@ from brokerlab.brokers import local, lookup
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.catalogue import LANES, promises_of
 from brokerlab.lanes.topic import Topic
 from brokerlab.reports.result import Result
 from brokerlab.scenarios._catalogue import select
@@ -22,12 +21,12 @@ from brokerlab.transport.addresses import Broker
 from brokerlab.trials import runs
 from brokerlab.trials.handlers import load_handler
 from brokerlab.trials.params import MAX_EVENTS
+from brokerlab.trials.schedule import Schedule
 from brokerlab.trials.trial import Run, Trial
 from brokerlab.workloads.event import Event
 from brokerlab.workloads.files import EventFile
 
 DEFAULT_LANES = ("kafka", "rabbitmq-quorum", "rabbitmq-keyed", "rabbitmq-stream")
-_AT_ONCE = 4
 
 
 def _to_stderr(line: str) -> None:
@@ -52,7 +51,8 @@ def compare(
     """Run `brokerlab compare`. Bad input raises InputError before any broker starts."""
     variants = select(scenarios, everything=all)
     chosen = [
-        promises_of(lane) for lane in dict.fromkeys([lanes] if isinstance(lanes, str) else lanes or DEFAULT_LANES)
+        promises_of(lane)
+        for lane in dict.fromkeys([lanes] if isinstance(lanes, str) else lanes or (LANES if all else DEFAULT_LANES))
     ]
     trials = [Trial(variant, lane, variant.params.changed(settings or {})) for variant in variants for lane in chosen]
     if (events is None) != (key is None):
@@ -62,7 +62,8 @@ def compare(
     if handler:
         load_handler(handler)
     given: dict[Broker, str | None] = {"kafka": kafka, "rabbitmq": rabbitmq}
-    found = {lane.broker: lookup.find(lane.broker, given[lane.broker]) for lane in chosen}
+    shared = [each.lane for each in trials if not each.variant.nodes and not each.exemption]
+    found = {lane.broker: lookup.find(lane.broker, given[lane.broker]) for lane in shared}
     run = Run(f"brokerlab-{os.urandom(4).hex()}", seed, file, file_events, handler)
     folder = runs.choose_folder(None if out is None else Path(out))
 
@@ -74,9 +75,10 @@ def compare(
             runs.abandon(folder)
             raise
         endpoints |= {broker: Endpoint(cluster.address, cluster.version) for broker, cluster in started.items()}
+        shared_versions = {broker: endpoints[broker].version for broker in found}
         about = {
             "seed": seed,
-            "brokers": {broker: endpoints[broker].version for broker in found},
+            "brokers": shared_versions,
             "brokerlab": importlib.metadata.version("brokerlab"),
             "events": _describe(file, file_events),
             "handler": handler,
@@ -86,7 +88,9 @@ def compare(
             ],
         }
         runs.save_about(folder, about)
-        _run_all(trials, run, folder, endpoints, set(started), progress)
+        schedule = Schedule(run, folder, endpoints, set(started), progress)
+        schedule.run(trials)
+    runs.save_about(folder, about | {"brokers": schedule.versions | shared_versions, "own_brokers": schedule.versions})
     result = runs.check_run(folder)
     runs.save_result(folder, result)
     return Result(result, folder)
@@ -117,34 +121,3 @@ def _reached(broker: Broker, endpoint: Endpoint) -> Endpoint:
     lane = "kafka" if broker == "kafka" else "rabbitmq-quorum"
     with Topic("brokerlab-probe", lane, kafka=endpoint.address, rabbitmq=endpoint.address) as topic:
         return Endpoint(endpoint.address, topic.lane.broker_version() or endpoint.version)
-
-
-def _run_all(
-    trials: list[Trial],
-    run: Run,
-    folder: Path,
-    endpoints: Mapping[Broker, Endpoint],
-    temporary: set[Broker],
-    say: Say,
-) -> None:
-    def one(trial: Trial) -> dict[str, Any]:
-        broker = trial.lane.broker
-        trial.run(
-            run,
-            runs.trial_folder(folder, trial.name),
-            endpoints[broker].address,
-            clean_up=broker not in temporary,
-        )
-        return runs.check_trial(folder, trial.name)
-
-    say(f"Running {len(trials)} trial(s)")
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        try:
-            jobs = {pool.submit(one, trial): trial for trial in trials}
-            for done, job in enumerate(as_completed(jobs), 1):
-                trial, checked = jobs[job], job.result()
-                outcome = f"{checked['verdict']}, {checked['seconds']} s"
-                say(f"[{done}/{len(jobs)}] {trial.variant.title} on {trial.lane.name}: {outcome}")
-        finally:
-            run.cancelled.set()
-            pool.shutdown(cancel_futures=True)

@@ -19,8 +19,8 @@ log = logging.getLogger("brokerlab")
 class AmqpSource(ABC):
     can_requeue = True
 
-    def __init__(self, address: AmqpAddress) -> None:
-        self._address = address
+    def __init__(self, address: AmqpAddress, *, automatic: bool = False) -> None:
+        self._address, self._automatic = address, automatic
         self._link: Link | None = None
         self._node = 0
         self._subscriptions: set[Subscription] = set()
@@ -45,7 +45,10 @@ class AmqpSource(ABC):
 
     def open(self, release: Release) -> None:
         self._release = release
-        self._connect()
+        try:
+            self._connect()
+        except BrokerError as error:  # the broker answered a moment ago, when the group was made
+            self._give_up_connection(error)
 
     def poll(self, timeout: float) -> list[Delivery]:
         try:
@@ -64,10 +67,7 @@ class AmqpSource(ABC):
                 if not arrival[0].closed and (delivery := self._read(*arrival)):
                     deliveries.append(delivery)
         except BrokerError as error:
-            if self._trouble != str(error):
-                log.warning("%s; connecting again", error)
-            self._trouble = str(error)
-            self._disconnect()
+            self._give_up_connection(error)
             time.sleep(0.2)
             return []
         return deliveries
@@ -105,7 +105,7 @@ class AmqpSource(ABC):
     def _subscribe(self, queue: str, shard: int, prefetch: int, **arguments: Any) -> Subscription:
         assert self._link
         named = {f"x-{name.replace('_', '-')}": value for name, value in arguments.items()}
-        subscription = Subscription(self._link, queue, shard, self._arrive, prefetch, named)
+        subscription = Subscription(self._link, queue, shard, self._arrive, prefetch, named, automatic=self._automatic)
         self._subscriptions.add(subscription)
         return subscription
 
@@ -123,7 +123,10 @@ class AmqpSource(ABC):
         self._join()
         self._trouble = ""
 
-    def _disconnect(self) -> None:
+    def _give_up_connection(self, error: BrokerError) -> None:
+        if self._trouble != str(error):
+            log.warning("%s; connecting again", error)
+        self._trouble = str(error)
         self._release(self._subscriptions)
         for subscription in self._subscriptions:
             subscription.closed = True

@@ -8,20 +8,24 @@ import json
 import os
 import queue
 from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 
 from pika import BasicProperties
 
 from brokerlab.errors import BrokerError, Unreachable
+from brokerlab.transport import streams
 from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Link
 from brokerlab.transport.amqp_messages import PERSISTENT
 
 FORMAT = 1
+RENEW_SECONDS = 10.0
+"""An owner writes its checkpoint at least this often."""
 
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
     epoch: int = 0
-    """Raised by each rewind, which is the only way back. Epoch 0 says nothing."""
+    """Raised by each rewind, which is the only way back."""
     offset: int = 0
     """The next offset to read."""
     serial: int = 0
@@ -48,6 +52,21 @@ def write(channel: Channel, name: str, checkpoint: Checkpoint) -> None:
     body = json.dumps({"format": FORMAT, **asdict(checkpoint)}).encode()
     if not channel.publish("", name, body, BasicProperties(delivery_mode=PERSISTENT)):
         raise BrokerError(f"the checkpoint queue {name} is gone")
+
+
+def show(channel: Channel, stream: str, shard: int, checkpoint: Checkpoint) -> None:
+    """Only a shard's owner sees its checkpoint, so it posts a copy for onlookers. Nothing relies on the copy."""
+    body = json.dumps({"format": FORMAT, "shard": shard, "offset": checkpoint.offset}).encode()
+    channel.link.soon(lambda: channel.raw.basic_publish("", stream, body, BasicProperties()))
+
+
+def read_shown(link: Link, stream: str) -> dict[int, int]:
+    """The latest offset that each shard's owner has posted of late."""
+    since = datetime.now(UTC) - timedelta(seconds=3 * RENEW_SECONDS)
+    copies = (
+        json.loads(body) for _, _, body in streams.read(link, stream, since, *streams.end_offsets(link, [stream]))
+    )
+    return {copy["shard"]: copy["offset"] for copy in copies}
 
 
 def read_stopped(link: Link, name: str) -> Checkpoint | None:

@@ -35,7 +35,7 @@ class Claims:
         self._heard: deque[bytes] = deque()
 
     def listen(self, link: Link) -> None:
-        channel = self._channel = link.channel()
+        channel = self.channel = link.channel()
         self._heard.clear()
         name = f"{self._exchange}::{random.randbytes(6).hex()}"
         channel.call("queue_declare", name, exclusive=True, auto_delete=True)
@@ -43,7 +43,7 @@ class Claims:
         channel.call("basic_consume", name, lambda *message: self._heard.append(message[-1]), auto_ack=True)
 
     def announce(self) -> None:
-        channel: Channel = self._channel
+        channel: Channel = self.channel
         body = json.dumps({"format": 1, "priorities": self.mine}).encode()
         channel.link.soon(lambda: channel.raw.basic_publish(self._exchange, "", body, BasicProperties()))
 

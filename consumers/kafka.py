@@ -46,9 +46,11 @@ class KafkaSource:
 
     can_requeue = False
 
-    def __init__(self, address: KafkaAddress, topic: str, redrive: str, group_id: str, prefetch: int) -> None:
+    def __init__(
+        self, address: KafkaAddress, topic: str, redrive: str, group_id: str, prefetch: int, *, automatic: bool
+    ) -> None:
         self._address, self._topic, self._redrive, self._prefetch = address, topic, redrive, prefetch
-        self._group_id = group_id
+        self._group_id, self._automatic = group_id, automatic
         self._partitions: dict[Feed, _Partition] = {}
         self._settled = threading.Event()
         self._committed_at = 0.0
@@ -63,6 +65,7 @@ class KafkaSource:
             "queued.min.messages": 20_000,
             "fetch.queue.backoff.ms": 10,
             "fetch.wait.max.ms": 100,
+            "topic.metadata.refresh.interval.ms": 30_000,  # how soon added partitions are noticed
             "group.remote.assignor": "range",
         }
         if self._address.settings.get("group.protocol") != "consumer":
@@ -74,8 +77,8 @@ class KafkaSource:
             }
         fixed = {
             "group.id": self._group_id,
-            "enable.auto.commit": False,
-            "enable.auto.offset.store": False,
+            "enable.auto.commit": self._automatic,
+            "enable.auto.offset.store": self._automatic,
             "enable.partition.eof": True,
         }
         self._client = open_client(Consumer, self._address, defaults, fixed)
@@ -104,7 +107,7 @@ class KafkaSource:
         self._partitions[message.topic(), message.partition()].progress.settle(message.offset())
 
     def commit(self, *, wait: bool) -> None:
-        if not self._client or (not wait and time.monotonic() - self._committed_at < COMMIT_SECONDS):
+        if self._automatic or not self._client or (not wait and time.monotonic() - self._committed_at < COMMIT_SECONDS):
             return
         due = {
             feed: checkpoint

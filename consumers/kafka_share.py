@@ -14,7 +14,13 @@ from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, tran
 
 _QUIET_SECONDS = 6.0
 """Longer than the broker's default heartbeat, by which partitions are handed out."""
-_NOT_FOR_SHARING = {"group.protocol", "session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy"}
+_NOT_FOR_SHARING = {
+    "auto.commit.interval.ms",
+    "group.protocol",
+    "session.timeout.ms",
+    "heartbeat.interval.ms",
+    "partition.assignment.strategy",
+}
 """Settings for the `kafka` lane's groups, which this client refuses."""
 
 log = logging.getLogger("brokerlab")
@@ -42,7 +48,8 @@ class ShareSource:
 
     can_requeue = True
 
-    def __init__(self, address: KafkaAddress, shares: list[Share], prefetch: int) -> None:
+    def __init__(self, address: KafkaAddress, shares: list[Share], prefetch: int, *, automatic: bool) -> None:
+        self._automatic = automatic
         settings = {name: value for name, value in address.settings.items() if name not in _NOT_FOR_SHARING}
         self._address, self._shares, self._prefetch = replace(address, settings=settings), shares, prefetch
         self._members: dict[str, _Member] = {}
@@ -50,7 +57,8 @@ class ShareSource:
 
     def open(self, release: Release) -> None:
         for share in self._shares:
-            fixed = {"group.id": share.group_id, "share.acknowledgement.mode": "explicit"}
+            mode = "implicit" if self._automatic else "explicit"
+            fixed = {"group.id": share.group_id, "share.acknowledgement.mode": mode}
             defaults = {"max.poll.records": self._prefetch, "fetch.wait.max.ms": 200}
             client = open_client(ShareConsumer, self._address, defaults, fixed)
             self._members[share.topic] = _Member(share, client)
@@ -68,12 +76,14 @@ class ShareSource:
         return deliveries
 
     def settle(self, delivery: Delivery, settlement: Settlement) -> None:
+        self._quiet_at = time.monotonic() + _QUIET_SECONDS
+        if self._automatic:
+            return
         member = self._members[delivery.token.topic()]
         verdict = AcknowledgeType.ACCEPT if settlement == "done" else AcknowledgeType.RELEASE
         member.client.acknowledge(delivery.token, verdict)
         member.held.remove(delivery)
         member.unsent = True
-        self._quiet_at = time.monotonic() + _QUIET_SECONDS
 
     def commit(self, *, wait: bool) -> None:
         for member in self._members.values():
@@ -121,7 +131,8 @@ class ShareSource:
             delivery.returns = (message.delivery_count() or 1) - 1
             delivery.last_chance = delivery.returns + 1 >= member.share.delivery_limit
             deliveries.append(delivery)
-        member.held.update(deliveries)
+        if not self._automatic:
+            member.held.update(deliveries)
         return deliveries
 
     def _report(self, doing: str, failure: KafkaException) -> None:

@@ -25,7 +25,7 @@ class Consumer:
 
     def __init__(self, source: Source, work: Work, concurrency: int, commit: Commit) -> None:
         self.source = source
-        self._work, self._concurrency, self._commit_first = work, concurrency, commit == "unsafe-first"
+        self.work, self._concurrency, self._commit_first = work, concurrency, commit == "unsafe-first"
         judges = work.strikes is not None and work.retry.attempts is not None
         self._window = Window(by_key=concurrency > 1, solo_from=_SUSPECT_AFTER_RETURNS if judges else math.inf)
         self._started = self._stopping = False
@@ -53,7 +53,7 @@ class Consumer:
                     thread.join()
             finally:
                 self.stop()
-                self._work.close()
+                self.work.close()
         if self._errors:
             raise self._errors[0]
 
@@ -80,7 +80,7 @@ class Consumer:
                 signal.signal(number, handler)
 
     def _handle(self) -> None:
-        window, work, source = self._window, self._work, self.source
+        window, work, source = self._window, self.work, self.source
         most, can_requeue = work.batch or 1, source.can_requeue and not self._commit_first
         while tasks := window.take(most):
             if self._stopping and not self._commit_first:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from brokerlab.errors import InputError
 
-Commit = Literal["after", "unsafe-first"]
-"""After the work, a crash repeats events. Before it, a crash loses them."""
+Commit = Literal["after", "unsafe-first", "unsafe-auto"]
+"""After the work, a crash repeats events. Before it, or by the client's own automatic mode, it loses them."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ class QueueSource(AmqpSource):
     puts returned events behind those returned earlier, so a member that took only part would reorder them.
     """
 
-    def __init__(self, address: AmqpAddress, queues: Sequence[str], prefetch: int, claims: Claims | None) -> None:
-        super().__init__(address)
+    def __init__(
+        self, address: AmqpAddress, queues: Sequence[str], prefetch: int, claims: Claims | None, *, automatic: bool
+    ) -> None:
+        super().__init__(address, automatic=automatic)
         self._queues, self._prefetch, self._claims = queues, prefetch, claims
 
     def shards(self) -> None:

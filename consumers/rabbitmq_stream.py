@@ -19,7 +19,6 @@ from brokerlab.transport.amqp import Link
 from brokerlab.transport.streams import OFFSET_HEADER, end_offsets
 
 COMMIT_SECONDS = 0.2
-_RENEW_SECONDS = 10.0
 _ECHO_SECONDS = 5.0
 """A checkpoint that does not come back in this time went unsent because another member outranks this one."""
 _REDRIVE_PREFETCH = 100
@@ -32,6 +31,7 @@ class ShardNames:
     stream: str
     checkpoints: str
     redrive: str
+    shown: str
 
 
 @dataclass
@@ -126,6 +126,7 @@ class StreamSource(AmqpSource):
 
     def _own(self, shard: _Shard) -> None:
         names, number = self._names[shard.number], shard.number
+        checkpoints.show(self._claims.channel, names.shown, number, shard.best)
         shard.progress = Progress(shard.best.offset, shard.best.note)
         shard.readers = [
             self._subscribe(names.stream, number, self._prefetch, stream_offset=shard.best.offset),
@@ -135,6 +136,7 @@ class StreamSource(AmqpSource):
     def _write(self, shard: _Shard, checkpoint: Checkpoint) -> None:
         stamped = checkpoint.stamped()
         checkpoints.write(shard.tokens.channel, self._names[shard.number].checkpoints, stamped)
+        checkpoints.show(self._claims.channel, self._names[shard.number].shown, shard.number, stamped)
         shard.best, shard.awaited, shard.written_at = (
             max(shard.best, stamped),
             stamped.nonce,
@@ -167,7 +169,7 @@ class StreamSource(AmqpSource):
             elif shard.progress is not None and age > COMMIT_SECONDS and number not in leaving:
                 if news := self._news(shard):
                     self._write(shard, news)
-                elif age > _RENEW_SECONDS:
+                elif age > checkpoints.RENEW_SECONDS:
                     self._write(shard, shard.best)
         if leaving:
             self._release({reader for number in leaving for reader in self._shards[number].readers})

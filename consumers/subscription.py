@@ -22,21 +22,24 @@ class Subscription:
         shard: int,
         arrive: Callable[[Arrival], None],
         prefetch: int,
-        arguments: dict[str, Any] | None = None,
+        arguments: dict[str, Any],
+        *,
+        automatic: bool,
     ) -> None:
-        self.queue, self.shard = queue, shard
+        self.queue, self.shard, self._automatic = queue, shard, automatic
         self.closed = False
         self._open: set[int] = set()
         self._done: list[int] = []
         self._requeue: list[int] = []
         self._order: deque[int] = deque()  # delivered tags; settled ones leave lazily
-        self._single_active = "x-priority" in (arguments or {})
+        self._single_active = "x-priority" in arguments
         self.channel = link.channel()
         self.channel.call("basic_qos", prefetch_count=prefetch)
         self._tag = self.channel.call(
             "basic_consume",
             queue,
             lambda _, method, properties, body: arrive((self, method.delivery_tag, properties, body)),
+            auto_ack=automatic,
             arguments=arguments,
         ).consumer_tag
 
@@ -54,7 +57,8 @@ class Subscription:
 
     def settle(self, tag: int, settlement: Settlement) -> None:
         self._open.remove(tag)
-        (self._done if settlement == "done" else self._requeue).append(tag)
+        if not self._automatic:
+            (self._done if settlement == "done" else self._requeue).append(tag)
 
     def acknowledge(self) -> None:
         """Send the settlements: one frame for the unbroken run, and one each for those beyond it."""

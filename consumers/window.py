@@ -4,7 +4,7 @@ import heapq
 import itertools
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
@@ -38,6 +38,7 @@ class Window:
         self._running: set[Task] = set()
         self._finished: list[tuple[Delivery, Settlement]] = []
         self._leaving: Collection[Hashable] = ()
+        self._suspects: Counter[Hashable] = Counter()
         self._tiebreak = itertools.count()
         self._solo = self._closed = False
 
@@ -60,7 +61,10 @@ class Window:
                 if tasks is None:
                     tasks = strands[strand] = deque()
                     self._ready.append(strand)
-                tasks.append(Task(delivery, strand, delivery.returns >= solo_from))
+                solo = delivery.returns >= solo_from and self._suspect(delivery)
+                if self._suspects and delivery.returns < solo_from:
+                    self._suspects.pop(delivery.feed, None)
+                tasks.append(Task(delivery, strand, solo))
             self._work.notify(len(self._ready))
 
     def take(self, most: int) -> list[Task]:
@@ -99,6 +103,8 @@ class Window:
         """Forget the unstarted tasks of these feeds, and wait until their started ones have ended."""
         with self._lock:
             self._leaving = feeds
+            for feed in feeds:
+                self._suspects.pop(feed, None)
             running = {task.strand for task in self._running}
             for strand, tasks in list(self._strands.items()):
                 kept = self._strands[strand] = deque(t for t in tasks if t.delivery.feed not in feeds)
@@ -115,6 +121,13 @@ class Window:
         with self._lock:
             self._closed = True
             self._work.notify_all()
+
+    def _suspect(self, delivery: Delivery) -> bool:
+        """An event that kills its process ends up near the front of what comes back. Running alone is slow,
+        and orderly restarts return events too, so the part that runs alone starts small and grows with each return.
+        """
+        self._suspects[delivery.feed] += 1
+        return delivery.last_chance or bool(self._suspects[delivery.feed] <= 4 ** min(delivery.returns, 10))
 
     def _pick(self, most: int) -> list[Task]:
         queue = self._strands[self._ready[0]]

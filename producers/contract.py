@@ -45,6 +45,8 @@ class Limits:
     """Seconds from accepting a record to giving up on it."""
     size: int = 1_000_000
     """Bytes in one event: its value, key, id and headers."""
+    transient: bool = False
+    """Tell RabbitMQ that the records need not survive a restart."""
 
 
 BUFFER_BYTES = 64 * 2**20

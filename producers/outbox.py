@@ -75,6 +75,7 @@ class Outbox:
         key: str | None = None,
         id: str | None = None,
         headers: UserHeaders | None = None,
+        priority: int | None = None,
         transaction: sqlite3.Connection | None = None,
     ) -> str:
         """Store an event on disk and return its id.
@@ -83,7 +84,7 @@ class Outbox:
         """
         if self._closed.is_set():
             raise InputError("the outbox is closed")
-        record = self._packer.pack(value, key, id, headers)
+        record = self._packer.pack(value, key, id, headers, priority)
         insert = f"INSERT INTO {TABLE} (destination, id, key, body, headers) VALUES (?, ?, ?, ?, ?)"
         row = (self._destination, record.id, record.key, record.body, _dump(record.headers))
         if transaction is None:

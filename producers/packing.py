@@ -7,7 +7,7 @@ from typing import Any
 
 from brokerlab.errors import InputError
 from brokerlab.schemas.codecs import Codec
-from brokerlab.transport.record import Record
+from brokerlab.transport.record import PRIORITY_HEADER, Record
 
 MAX_NAME_BYTES = 255
 MAX_ENVELOPE_BYTES = 32_000
@@ -21,7 +21,9 @@ class Packer:
         self._codec, self._size_limit = codec, size_limit
         self._prefix, self._counter = os.urandom(10).hex(), itertools.count(1)
 
-    def pack(self, value: Any, key: str | None, id: str | None, headers: UserHeaders | None) -> Record:
+    def pack(
+        self, value: Any, key: str | None, id: str | None, headers: UserHeaders | None, priority: int | None = None
+    ) -> Record:
         if id is None:
             id = f"{self._prefix}-{next(self._counter)}"
         elif not 0 < len(_utf8(id, "id")) <= MAX_NAME_BYTES:
@@ -41,6 +43,10 @@ class Packer:
         size = len(body) + envelope + len(id)
         if size > self._size_limit:
             raise InputError(f"the event has {size:,} bytes; the limit is {self._size_limit:,}")
+        if priority is not None:
+            if not isinstance(priority, int) or not 0 <= priority <= 9:
+                raise InputError(f"the priority must be from 0 to 9, not {priority!r}")
+            headers = {**(headers or {}), PRIORITY_HEADER: str(int(priority))}
         return Record(id, key_bytes, body, list(headers.items()) if headers else ())
 
 

@@ -32,6 +32,7 @@ class Producer:
         key: str | None = None,
         id: str | None = None,
         headers: UserHeaders | None = None,
+        priority: int | None = None,
         wait: bool = True,
     ) -> str:
         """Accept an event and return its id. The broker has not confirmed it yet.
@@ -41,7 +42,7 @@ class Producer:
         """
         if self._closed:
             raise InputError("the producer is closed")
-        record = self._packer.pack(value, key, id, headers)
+        record = self._packer.pack(value, key, id, headers, priority)
         while True:
             if self._failed:
                 self._raise_failures()

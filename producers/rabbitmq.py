@@ -16,7 +16,7 @@ from brokerlab.errors import BrokerError, BrokerlabError
 from brokerlab.producers.contract import BUFFER_BYTES, Done, Limits, Outcome, Receipt
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Channel, Link, Refused
-from brokerlab.transport.amqp_messages import properties_of
+from brokerlab.transport.amqp_messages import PERSISTENT, TRANSIENT, properties_of
 from brokerlab.transport.record import Record
 
 Route = Callable[[Record], tuple[str, str, int]]
@@ -46,6 +46,7 @@ class RabbitSender:
 
     def __init__(self, address: AmqpAddress, route: Route, limits: Limits, *, ordered: bool) -> None:
         self._address, self._route, self._limits, self._ordered = address, route, limits, ordered
+        self._mode = TRANSIENT if limits.transient else PERSISTENT
         self._changed = threading.Condition()
         self._open: OrderedDict[_Send, None] = OrderedDict()  # every send that has not ended, oldest first
         self._by_key: dict[bytes, deque[_Send]] = {}
@@ -66,7 +67,7 @@ class RabbitSender:
                 self._expire()
                 return False
             deadline = time.monotonic() + self._limits.timeout
-            send = _Send(record, done, deadline, *self._route(record), properties_of(record))
+            send = _Send(record, done, deadline, *self._route(record), properties_of(record, self._mode))
             self._open[send] = None
             self._bytes += len(record.body or b"")
             if self._ordered and record.key is not None:

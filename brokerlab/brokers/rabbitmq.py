@@ -13,11 +13,15 @@ from brokerlab.brokers.ports import LOOPBACK, listening
 from brokerlab.brokers.processes import Child, cause_in
 from brokerlab.errors import BrokerError
 
+_ON_LOOPBACK = "inet_dist_use_interface {127,0,0,1}"
+_TICK_SECONDS = 8
+"""How soon nodes notice a frozen peer. The default is 60."""
+
 
 class RabbitCluster(Cluster):
     broker = "rabbitmq"
     started_line = b"Server startup complete"
-    failure_clues = ("eaddrinuse", "]   - ", "ERROR:", "Error ", "[error]", "rror")
+    failure_clues = ("eaddrinuse", ">   - ", "ERROR:", "Error ", "[error]", "rror")
 
     def address_of(self, ports: Iterable[int]) -> str:
         return ",".join(f"amqp://{LOOPBACK}:{port}/%2F" for port in ports)
@@ -63,7 +67,7 @@ class RabbitCluster(Cluster):
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": str(self.port("epmd")),
             "ERL_INETRC": str(self.folder / "inetrc"),
-            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "ERL_AFLAGS": f"-start_epmd false -kernel {_ON_LOOPBACK} net_ticktime {_TICK_SECONDS}",
             "ERL_CRASH_DUMP_SECONDS": "0",
             "RUNNING_UNDER_SYSTEMD": "true",  # makes the start script become the node, with no shell between
             "RABBITMQ_NODENAME": self.node_name(node),

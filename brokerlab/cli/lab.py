@@ -16,8 +16,10 @@ from brokerlab.trials.runs import check_run
 
 
 def compare(
-    scenarios: Annotated[list[str] | None, Argument(metavar="[SCENARIO[:VARIANT]]...")] = None,
-    everything: Annotated[bool, Option("--all", help="Run every scenario, not just the quick four.")] = False,
+    scenarios: Annotated[
+        list[str] | None, Argument(metavar="[SCENARIO[:VARIANT]]...", help="A name, or the path of your own .py file.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Run every scenario on every lane.")] = False,
     lanes: Annotated[list[str] | None, Option("--lane", metavar="LANE", help="Repeat for several.")] = None,
     events: Events = None,
     key: Key = None,
@@ -25,7 +27,9 @@ def compare(
     handler: HandlerSpec = None,
     settings: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Change count, workers, shards, seconds, customers or skew."),
+        Option(
+            "--set", metavar="NAME=VALUE", help="Change count, workers, shards, seconds, customers, skew or duration."
+        ),
     ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same events.")] = 1,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: under brokerlab-runs.")] = None,
@@ -78,7 +82,7 @@ def scenarios(as_json: Json = False) -> None:
     for scenario in catalogue().values():
         print(f"{scenario.name}: {scenario.question}")
         for variant in scenario.variants.values():
-            print(f"  {'*' if variant.quick else ' '} {variant.name:<18}{variant.setting}")
+            print(f"  {'*' if variant.quick else ' '} {variant.name:<19}{variant.setting}")
     print("\n* runs in a plain `brokerlab compare`")
 
 

@@ -19,8 +19,14 @@ class Promises:
     commits_positions: bool = False
     """A group's progress is one position for each shard, so it cannot pass an unsettled event."""
     counts_deliveries: bool = False
+    tells_backlog: bool = True
+    replicated: bool = True
     supplied: str = ""
     """What brokerlab adds that the broker lacks."""
+
+    @property
+    def sharded(self) -> bool:
+        return self.ordered or self.replays
 
     @property
     def replays(self) -> bool:
@@ -31,8 +37,15 @@ LANES = {
     lane.name: lane
     for lane in (
         Promises("kafka", "kafka", "kafka:KafkaLane", ordered=True, replay="from anywhere", commits_positions=True),
-        Promises("kafka-share", "kafka", "kafka_share:ShareLane", replay="from the start", counts_deliveries=True),
-        Promises("rabbitmq-classic", "rabbitmq", "rabbitmq_queues:ClassicLane"),
+        Promises(
+            "kafka-share",
+            "kafka",
+            "kafka_share:ShareLane",
+            replay="from the start",
+            counts_deliveries=True,
+            tells_backlog=False,
+        ),
+        Promises("rabbitmq-classic", "rabbitmq", "rabbitmq_queues:ClassicLane", replicated=False),
         Promises("rabbitmq-quorum", "rabbitmq", "rabbitmq_queues:QuorumLane", counts_deliveries=True),
         Promises(
             "rabbitmq-keyed",

@@ -40,6 +40,8 @@ class Appetite:
     """How many events its handlers can have in hand."""
     prefetch: int | None
     member: Member | None
+    automatic: bool = False
+    """Leave commits to the client or the broker, which know nothing of the work."""
 
 
 class Lane(ABC):
@@ -53,6 +55,10 @@ class Lane(ABC):
     @abstractmethod
     def create(self, shards: int) -> int:
         """Create the topic unless it exists, and return how many shards it has."""
+
+    @abstractmethod
+    def grow(self, shards: int) -> None:
+        """Add shards, with every client stopped. Each group must then be created again."""
 
     @abstractmethod
     def create_group(self, group: str, start: Start) -> bool:
@@ -82,6 +88,10 @@ class Lane(ABC):
         return nullcontext()
 
     @abstractmethod
+    def group_sender(self, group: str) -> Sender:
+        """Sends by a way that only this group reads."""
+
+    @abstractmethod
     def redrive(self, group: str, batches: Iterable[Sequence[DeadLetter]]) -> None:
         """Send the letters to this group alone. Each counts as redriven only once it is confirmed."""
 
@@ -92,6 +102,10 @@ class Lane(ABC):
     def positions(self, group: str) -> list[int] | None:
         """The next offset to read in each shard, or None where there is none or it cannot be told."""
         return None
+
+    def retained(self) -> tuple[list[int], list[Record]]:
+        """On a log, each shard's first offset, and all the events that it still keeps."""
+        return [], []
 
     @abstractmethod
     def drain(self, group: str) -> Iterator[Record]:

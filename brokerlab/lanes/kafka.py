@@ -54,6 +54,9 @@ class KafkaLane(Lane):
     def create(self, shards: int) -> int:
         return self.admin.ensure_topic(self.topic, shards, self.setup.storage_over({}))
 
+    def grow(self, shards: int) -> None:
+        self.admin.grow_topic(self.topic, shards)
+
     def create_group(self, group: str, start: Start) -> bool:
         shards = self.shard_count()
         self.admin.ensure_topic(self._dead_topic, shards, _KEPT)
@@ -96,7 +99,14 @@ class KafkaLane(Lane):
 
     def source(self, group: str, appetite: Appetite) -> Source:
         prefetch = appetite.prefetch or max(1000, 4 * appetite.at_once)
-        return KafkaSource(self.address, self.topic, self.redrive_topic(group), self.group_id(group), prefetch)
+        return KafkaSource(
+            self.address,
+            self.topic,
+            self.redrive_topic(group),
+            self.group_id(group),
+            prefetch,
+            automatic=appetite.automatic,
+        )
 
     def letter_writer(self, group: str) -> DeadLetterWriter:
         connect = partial(KafkaSender, self.address, self._dead_topic, LETTER_LIMITS)
@@ -118,10 +128,13 @@ class KafkaLane(Lane):
                     letter.record.id = f"{origin.topic}:{origin.shard}:{origin.offset}"
                 yield replace(letter, group=group)
 
+    def group_sender(self, group: str) -> Sender:
+        return KafkaSender(self.address, self.redrive_topic(group), LETTER_LIMITS)
+
     def redrive(self, group: str, batches: Iterable[Sequence[DeadLetter]]) -> None:
         self.create_group(group, "start")
         shards = self.admin.partitions(self.redrive_topic(group))
-        with closing(KafkaSender(self.address, self.redrive_topic(group), LETTER_LIMITS)) as sender:
+        with closing(self.group_sender(group)) as sender:
             for letters in batches:
                 records = [
                     replace(
@@ -148,6 +161,10 @@ class KafkaLane(Lane):
     def positions(self, group: str) -> list[int] | None:
         committed = self.admin.committed(self.group_id(group), self.topic)
         return [committed.get(shard, 0) for shard in range(self.shard_count())]
+
+    def retained(self) -> tuple[list[int], list[Record]]:
+        messages = self.admin.read(self.topic, self.group_id("audit"))
+        return self.admin.offsets(self.topic, OffsetSpec.earliest()), [delivery_of(m, self.topic) for m in messages]
 
     def drain(self, group: str) -> Iterator[Record]:
         group_id = self.group_id(group)

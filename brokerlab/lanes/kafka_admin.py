@@ -170,6 +170,14 @@ class KafkaAdmin:
             allow=[KafkaError.UNKNOWN_TOPIC_OR_PART],
         )
 
+    def set_topic_config(self, topic: str, name: str, value: str) -> None:
+        entry = ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        resource = ConfigResource(ResourceType.TOPIC, topic, incremental_configs=[entry])
+        self.ask(
+            f"configure {topic}",
+            lambda: self.client.incremental_alter_configs([resource], request_timeout=REQUEST_SECONDS),
+        )
+
     def group_config(self, group_id: str) -> dict[str, ConfigEntry]:
         resource = ConfigResource(ResourceType.GROUP, group_id)
         (found,) = self.ask(

@@ -78,7 +78,9 @@ class ShareLane(KafkaLane):
         for topic, group_id in self._group_ids(group).items():
             entry = self.admin.group_config(group_id).get(_LIMIT)
             shares.append(Share(topic, group_id, int(entry.value) if entry and entry.value else _DEFAULT_LIMIT))
-        return ShareSource(self.address, shares, appetite.prefetch or max(_BATCH, 4 * appetite.at_once))
+        return ShareSource(
+            self.address, shares, appetite.prefetch or max(_BATCH, 4 * appetite.at_once), automatic=appetite.automatic
+        )
 
     def strikes(self, group: str) -> Strikes:
         return _OffsetStrikes(self, group)

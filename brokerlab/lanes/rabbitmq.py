@@ -48,6 +48,10 @@ class RabbitLane(Lane):
         return self.name("", shard) if self.sharded else self.name()
 
     @abstractmethod
+    def store(self, group: str, shard: int) -> str:
+        """The queue or stream that holds the group's events of that shard."""
+
+    @abstractmethod
     def _create_shard(self, shard: int) -> None: ...
 
     @abstractmethod
@@ -69,6 +73,10 @@ class RabbitLane(Lane):
                 for shard in reversed(range(shards if self.sharded else 1)):  # shard 0 last: it marks the end
                     self._create_shard(shard)
         return self.shard_count()
+
+    def grow(self, shards: int) -> None:
+        for shard in range(self.shard_count(), shards if self.sharded else 1):
+            self._create_shard(shard)
 
     def _create_dead_letters(self, group: str) -> None:
         self.admin.ensure_exchange(self.name(group, "dlq"))
@@ -109,15 +117,18 @@ class RabbitLane(Lane):
     def redrive_lock(self, group: str) -> AbstractContextManager[object]:
         return self.admin.exclusive(self.name(group, "lock"))
 
-    def redrive(self, group: str, batches: Iterable[Sequence[DeadLetter]]) -> None:
-        shards, ledger = self.shard_count(), self.name(group, "redriven")
+    def group_sender(self, group: str) -> Sender:
+        shards = self.shard_count()
 
         def route(record: Record) -> tuple[str, str, int]:
             shard = (record.shard or 0) % shards if record.key is None else murmur2(record.key, shards)
             return "", self._redrive_queue(group, shard), shard
 
-        sender = RabbitSender(self.address, route, LETTER_LIMITS, ordered=True)
-        with closing(sender), self.admin.link.channel() as channel:
+        return RabbitSender(self.address, route, LETTER_LIMITS, ordered=True)
+
+    def redrive(self, group: str, batches: Iterable[Sequence[DeadLetter]]) -> None:
+        ledger = self.name(group, "redriven")
+        with closing(self.group_sender(group)) as sender, self.admin.link.channel() as channel:
             for letters in batches:
                 self.admin.ensure_queue(ledger, STREAM)
                 receipts = send_in_key_order(

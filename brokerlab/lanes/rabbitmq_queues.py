@@ -35,6 +35,9 @@ class ClassicLane(RabbitLane):
     def _create_shard(self, shard: int) -> None:
         self.admin.ensure_exchange(self.exchange(shard))
 
+    def store(self, group: str, shard: int) -> str:
+        return self.queue(group, shard)
+
     def _redrive_queue(self, group: str, shard: int) -> str:
         return self.queue(group, shard)
 
@@ -53,7 +56,9 @@ class ClassicLane(RabbitLane):
 
     def source(self, group: str, appetite: Appetite) -> Source:
         prefetch = appetite.prefetch or max(64, 4 * appetite.at_once)
-        return QueueSource(self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None)
+        return QueueSource(
+            self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None, automatic=appetite.automatic
+        )
 
     def backlog(self, group: str) -> int:
         """AMQP counts only the events that no consumer holds."""
@@ -96,7 +101,13 @@ class KeyedLane(QuorumLane):
     def source(self, group: str, appetite: Appetite) -> Source:
         queues = list(self._queues([group], self.shard_count()))
         claims = Claims(self.name(group), len(queues), appetite.member)
-        return QueueSource(self.address, queues, min(appetite.prefetch or KEYED_PREFETCH, MAX_PREFETCH), claims)
+        return QueueSource(
+            self.address,
+            queues,
+            min(appetite.prefetch or KEYED_PREFETCH, MAX_PREFETCH),
+            claims,
+            automatic=appetite.automatic,
+        )
 
 
 def drain_queue(admin: RabbitAdmin, name: str, count: int) -> Iterator[Record]:

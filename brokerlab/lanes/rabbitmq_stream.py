@@ -20,6 +20,7 @@ from brokerlab.transport.amqp_messages import TIME_HEADER
 from brokerlab.transport.record import Record
 
 _NEVER_DROPS = QUORUM | SINGLE_ACTIVE | {"x-delivery-limit": -1}
+_SHORT_STREAM = STREAM | {"x-max-length-bytes": 8_000_000, "x-stream-max-segment-size-bytes": 1_000_000}
 _CLOCK_MARGIN = timedelta(seconds=60)
 """The broker seeks by its own clock, and events carry their producer's."""
 
@@ -31,8 +32,12 @@ class StreamLane(RabbitLane):
     def stream(self, shard: int) -> str:
         return self.exchange(shard)
 
+    def store(self, group: str, shard: int) -> str:
+        return self.stream(shard)
+
     def _names(self, group: str, shard: int) -> ShardNames:
-        return ShardNames(self.stream(shard), self.name(group, shard, "position"), self.name(group, shard, "redrive"))
+        position, redrive = self.name(group, shard, "position"), self.name(group, shard, "redrive")
+        return ShardNames(self.stream(shard), position, redrive, self.name(group, "positions"))
 
     def _all_names(self, group: str) -> list[ShardNames]:
         return [self._names(group, shard) for shard in range(self.shard_count())]
@@ -51,6 +56,7 @@ class StreamLane(RabbitLane):
         return self._names(group, shard).redrive
 
     def _queues(self, groups: Sequence[str], shards: int) -> Iterable[str]:
+        yield from (self._names(group, 0).shown for group in groups)
         for shard in range(shards):
             yield self.stream(shard)
             for names in (self._names(group, shard) for group in groups):
@@ -71,6 +77,7 @@ class StreamLane(RabbitLane):
 
     def _create_queues(self, group: str) -> None:
         self._create_dead_letters(group)
+        self.admin.ensure_queue(self._names(group, 0).shown, _SHORT_STREAM)
         for names in self._all_names(group):
             self.admin.ensure_queue(names.checkpoints, _NEVER_DROPS)
             self.admin.ensure_queue(names.redrive, _NEVER_DROPS)
@@ -123,6 +130,8 @@ class StreamLane(RabbitLane):
             return next((offset for offset, properties, _ in messages if not _before(properties, time)), end)
 
     def source(self, group: str, appetite: Appetite) -> Source:
+        if appetite.automatic:
+            raise InputError("a stream has no automatic acknowledgement")
         names = self._all_names(group)
         prefetch = min(appetite.prefetch or max(1000, 4 * appetite.at_once), MAX_PREFETCH)
         return StreamSource(
@@ -130,7 +139,6 @@ class StreamLane(RabbitLane):
         )
 
     def backlog(self, group: str) -> int | None:
-        """Unknown while the group runs: only a shard's owner can see its checkpoint."""
         positions = self.positions(group)
         if positions is None:
             return None
@@ -142,12 +150,23 @@ class StreamLane(RabbitLane):
 
     def positions(self, group: str) -> list[int] | None:
         stored = self._checkpoints(group)
-        return None if stored is None else [each.offset for each in stored]
+        if stored is not None:
+            return [each.offset for each in stored]
+        shown, shards = checkpoints.read_shown(self.admin.link, self._names(group, 0).shown), range(self.shard_count())
+        return [shown[shard] for shard in shards] if shown.keys() >= set(shards) else None
+
+    def retained(self) -> tuple[list[int], list[Record]]:
+        ends = self.end_offsets()
+        messages = (
+            each for n, end in enumerate(ends) for each in streams.read(self.admin.link, self.stream(n), 0, end)
+        )
+        return self.first_offsets(ends), [record_of(properties, body) for _, properties, body in messages]
 
     def drain(self, group: str) -> Iterator[Record]:
-        positions = self.positions(group)
-        if positions is None:
+        stored = self._checkpoints(group)
+        if stored is None:
             raise BrokerError(f"the group {group} is still running")
+        positions = [each.offset for each in stored]
         for names, position, end in zip(self._all_names(group), positions, self.end_offsets(), strict=True):
             for _, properties, body in streams.read(self.admin.link, names.stream, position, end):
                 yield record_of(properties, body)

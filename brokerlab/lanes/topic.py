@@ -5,8 +5,10 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from brokerlab.consumers.claims import Member
 from brokerlab.consumers.dead_letters import DeadLetter
@@ -21,6 +23,7 @@ from brokerlab.producers.contract import Done, Limits, Sender
 from brokerlab.producers.outbox import Outbox
 from brokerlab.producers.packing import Packer
 from brokerlab.producers.producer import Producer
+from brokerlab.producers.throttle import Throttle
 from brokerlab.schemas.codecs import Codec
 from brokerlab.schemas.orders import order_codec
 from brokerlab.transport.addresses import TITLES, from_environment, variable
@@ -123,10 +126,21 @@ class Topic:
         buffer: int = Limits.buffer,
         timeout: float = Limits.timeout,
         max_bytes: int = Limits.size,
+        max_lag: tuple[str, int] | None = None,
         on_receipt: Done | None = None,
+        unsafe_transient: bool = False,
     ) -> Producer:
-        """`on_receipt` hears how each send ended, on any thread."""
-        return Producer(self._sender(_limits(buffer, timeout, max_bytes)), Packer(self.codec, max_bytes), on_receipt)
+        """`max_lag` is a group and the backlog at which `send` waits. `on_receipt` hears how each send ended."""
+        limits = replace(_limits(buffer, timeout, max_bytes), transient=unsafe_transient)
+        if max_lag:
+            _check_range("max_lag", max_lag[1], 10**12)
+            if not self.promises.tells_backlog:
+                raise InputError(f"{self.promises.name} cannot tell a group's backlog, so it has no max_lag")
+            self.create_group(max_lag[0])
+        sender = self._sender(limits)
+        if max_lag:
+            sender = Throttle(sender, partial(self.lane.backlog, max_lag[0]), max_lag[1], timeout)
+        return Producer(sender, Packer(self.codec, max_bytes), on_receipt)
 
     def outbox(
         self,
@@ -170,8 +184,8 @@ class Topic:
         _check_range("concurrency", concurrency, MAX_CONCURRENCY)
         _check_range("batch", batch, MAX_BATCH)
         _check_range("prefetch", prefetch, 2**16 - 1)
-        if commit not in ("after", "unsafe-first"):
-            raise InputError(f"commit must be 'after' or 'unsafe-first', not {commit!r}")
+        if commit not in get_args(Commit):
+            raise InputError(f"commit must be one of {', '.join(get_args(Commit))}, not {commit!r}")
         if member is not None and not (member[1] >= 1 and 0 <= member[0] <= member[1]):
             raise InputError(f"member {member[0]}/{member[1]} is not a place in a group of that size")
         if rewind:
@@ -179,7 +193,7 @@ class Topic:
         elif not self.create_group(group, start) and start != "start":
             log.warning("the group %s exists, so it goes on from where it is; only a rewind moves it", group)
         lane = self.lane
-        source = lane.source(group, Appetite(concurrency * (batch or 1), prefetch, member))
+        source = lane.source(group, Appetite(concurrency * (batch or 1), prefetch, member, commit == "unsafe-auto"))
         work = Work(
             self.name,
             group,
@@ -234,7 +248,7 @@ class Topic:
     def _create_topic(self) -> None:
         if not self._created:
             shards = self.lane.create(self._shards or DEFAULT_SHARDS)
-            if self._shards not in (None, shards) and (self.promises.ordered or self.promises.replays):
+            if self._shards not in (None, shards) and self.promises.sharded:
                 raise InputError(f"the topic {self.name} exists with {shards} shards, not {self._shards}")
             self._created = True
 

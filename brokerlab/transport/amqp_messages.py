@@ -6,17 +6,17 @@ from typing import Any
 
 from pika import BasicProperties
 
-from brokerlab.transport.record import Headers, Record
+from brokerlab.transport.record import PRIORITY_HEADER, Headers, Record
 
 KEY_HEADER = "brokerlab-key"
 TIME_HEADER = "brokerlab-time"
 """When the event was sent, in milliseconds. AMQP's own timestamp counts whole seconds."""
-PERSISTENT = 2
+TRANSIENT, PERSISTENT = 1, 2
 
 _NOT_COPIED = {"x-delivery-count", "x-acquired-count", "x-stream-offset", "CC", "BCC"}
 
 
-def properties_of(record: Record) -> BasicProperties:
+def properties_of(record: Record, mode: int = PERSISTENT) -> BasicProperties:
     headers: dict[str, Any] = {TIME_HEADER: time.time_ns() // 1_000_000}
     if record.key is not None:
         try:
@@ -25,7 +25,8 @@ def properties_of(record: Record) -> BasicProperties:
             headers[KEY_HEADER] = record.key
     headers.update(record.headers)
     if record.properties is None:
-        return BasicProperties(delivery_mode=PERSISTENT, message_id=record.id, headers=headers)
+        priority = int(headers[PRIORITY_HEADER]) if PRIORITY_HEADER in headers else None
+        return BasicProperties(delivery_mode=mode, message_id=record.id, priority=priority, headers=headers)
     # A copy must not expire, be routed a second time, or be refused for naming another user.
     properties: BasicProperties = copy.copy(record.properties)
     properties.delivery_mode, properties.expiration, properties.user_id = PERSISTENT, None, None

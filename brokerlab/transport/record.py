@@ -9,6 +9,7 @@ Headers = Sequence[tuple[str, Any]]
 FORMAT = "1"
 FORMAT_HEADER = "brokerlab-format"
 """Absent means format 1, which saves a header on every event and lets other programs' events in."""
+PRIORITY_HEADER = "brokerlab-priority"
 
 
 @dataclass(slots=True, eq=False)

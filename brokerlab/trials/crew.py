@@ -33,6 +33,7 @@ class Worker:
     joined: bool = False
     leaving: bool = False
     """Its end is part of the story."""
+    frozen: bool = False
 
     @property
     def alive(self) -> bool:
@@ -44,14 +45,15 @@ class Worker:
 
 class Crew:
     def __init__(self, venue: Venue, cancelled: threading.Event) -> None:
-        self.venue, self._cancelled = venue, cancelled
+        self._folder, self._cancelled = venue.folder, cancelled
         self.record = venue.recorder()
         self.view = View()
         self.workers: list[Worker] = []
         self._tail = Tail(venue.folder / FILE_NAME)
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
-    def hire(self, part: str, group: str | None, *details: Any) -> Worker:
+    def hire(self, part: str, venue: Venue, group: str | None, *details: Any) -> Worker:
+        """`part` is the MODULE:FUNCTION of this package that the worker runs."""
         name = f"{group or 'producer'}-{next(self._numbers[group or 'producer'])}"
         command = [
             sys.executable,
@@ -59,13 +61,13 @@ class Crew:
             "-m",
             "brokerlab.trials.worker",
         ]  # -P: the user's files shadow nothing
-        worker = Worker(name, group, Child(command, self.venue.folder / f"{name}.log"), self.view.workers[name])
+        worker = Worker(name, group, Child(command, self._folder / f"{name}.log"), self.view.workers[name])
         self.workers.append(worker)
-        worker.tell((part, self.venue, name, *details))
+        worker.tell((part, venue, name, *details))
         return worker
 
     def members(self, group: str) -> list[Worker]:
-        return [each for each in self.workers if each.group == group and each.joined and each.alive]
+        return [each for each in self.workers if each.group == group and each.joined and not each.frozen and each.alive]
 
     def refresh(self) -> None:
         for entry in self._tail.read():
@@ -90,12 +92,18 @@ class Crew:
                 raise Inconclusive(f"gave up waiting for {what}")
             time.sleep(0.025)
 
+    def pause(self, seconds: float) -> None:
+        """For a time that is itself part of the story, such as the length of an outage."""
+        until = self.record.now() + seconds
+        self.wait("time to pass", lambda: self.record.now() >= until, seconds + 1)
+
     def stop(self, workers: list[Worker]) -> None:
         """By SIGTERM, and wait until they have left."""
         for worker in workers:
             worker.leaving = True
             if worker.joined:
                 worker.child.signal(signal.SIGTERM, group=False)
+                worker.child.signal(signal.SIGCONT)
             else:
                 worker.child.kill()
         self.wait("workers to stop", lambda: not any(each.alive for each in workers), PATIENCE_SECONDS)

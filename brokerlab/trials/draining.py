@@ -11,10 +11,10 @@ from brokerlab.trials.history import digest
 
 STUCK_AFTER_FAILURES = 25
 """More than any broker's default delivery limit, so a broker that gives up on an event does so first."""
-_DROPPED_SECONDS, _EMPTY_SECONDS, _STALLED_SECONDS = 1.5, 4.0, 45.0
+_DROPPED_SECONDS, _EMPTY_SECONDS, _REJOIN_SECONDS, _STALLED_SECONDS = 1.5, 4.0, 15.0, 45.0
 
 
-def drained(crew: Crew, topic: Topic, group: str) -> Callable[[], bool]:
+def drained(crew: Crew, topic: Topic, group: str, silence: float | None = None) -> Callable[[], bool]:
     """A condition: every event is settled, or fails for ever, or stands behind one that does.
 
     A broker that drops an event tells nobody, so silence ends the wait too. That proves nothing: it is
@@ -48,7 +48,8 @@ def drained(crew: Crew, topic: Topic, group: str) -> Callable[[], bool]:
         if not held and (
             (quiet > _DROPPED_SECONDS and open_ <= state.requeued)
             or (quiet > _EMPTY_SECONDS and broker_is_empty())
-            or quiet > _STALLED_SECONDS
+            or (quiet > _REJOIN_SECONDS and not topic.promises.tells_backlog and open_ <= state.firsts.keys())
+            or quiet > (silence or _STALLED_SECONDS)
         ):
             crew.record("unsure", group=group)
             return True
@@ -57,24 +58,25 @@ def drained(crew: Crew, topic: Topic, group: str) -> Callable[[], bool]:
     return condition
 
 
+def proof(topic: Topic, record: Record) -> int:
+    try:
+        value: Any = topic.codec.decode(record.body or b"")
+    except Undecodable:
+        value = record.body
+    return digest([None if record.key is None else record.key.decode(errors="replace"), value])
+
+
 def audit(crew: Crew, topic: Topic, group: str) -> None:
     """Record the stopped group's dead letters, and the events that it is still owed."""
 
-    def proof(record: Record) -> int:
-        try:
-            value: Any = topic.codec.decode(record.body or b"")
-        except Undecodable:
-            value = record.body
-        return digest([None if record.key is None else record.key.decode(errors="replace"), value])
-
     for record in topic.lane.drain(group):
-        crew.record("waiting", group=group, id=record.id, digest=proof(record))
+        crew.record("waiting", group=group, id=record.id, digest=proof(topic, record))
     for letter in topic.dead_letters(group):
         crew.record(
             "dead",
             group=group,
             id=letter.id,
-            digest=proof(letter.record),
+            digest=proof(topic, letter.record),
             reason=letter.reason,
             attempts=letter.attempts,
         )

@@ -15,6 +15,7 @@ _RANGES = {
     "seconds": (0, 10),
     "customers": (1, MAX_CUSTOMERS),
     "skew": (0, 10),
+    "duration": (1, 3600),
 }
 
 
@@ -28,6 +29,8 @@ class Params:
     """The time to handle one event."""
     customers: int = CUSTOMERS
     skew: float = 0.0
+    duration: float = 25.0
+    """Seconds of chaos."""
 
     def changed(self, settings: Mapping[str, Any]) -> "Params":
         kinds: dict[str, Any] = {each.name: each.type for each in fields(self)}

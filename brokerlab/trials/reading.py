@@ -2,22 +2,25 @@
 
 import fcntl
 import itertools
-import os
 import random
-import signal
 import sqlite3
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from brokerlab.consumers.claims import Member
-from brokerlab.consumers.contract import Delivery, Message, Release, Settlement, Source
+from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure, Message
 from brokerlab.consumers.inbox import Inbox
+from brokerlab.lanes.topic import Topic
+from brokerlab.producers.contract import Sender, SendError, send_all
+from brokerlab.transport.record import Record
 from brokerlab.trials.handlers import load_handler
 from brokerlab.trials.history import Recorder, digest
-from brokerlab.trials.roles import Reader, Venue
+from brokerlab.trials.kill_points import strike
+from brokerlab.trials.recording import RecordedSource
+from brokerlab.trials.roles import Kill, Reader, Venue
 
 EFFECTS_FILE = "effects.sqlite"
 TURNS = "turns"
@@ -29,84 +32,48 @@ class Poisoned(Exception):
     """What a scenario's poison event raises."""
 
 
-class _RecordedSource:
-    """Passes every call on, and records what came, what was settled and what was taken away."""
-
-    def __init__(self, source: Source, record: Recorder) -> None:
-        self._source, self._record = source, record
-        self.can_requeue = source.can_requeue
-        self._held: set[Delivery] = set()
-        self._settled: dict[Settlement, list[str | None]] = {}
-        self._shards: frozenset[int] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
-
-    def open(self, release: Release) -> None:
-        def recorded_release(feeds: Any) -> None:
-            release(feeds)
-            self._flush()
-            if dropped := {each for each in self._held if each.feed in feeds}:
-                self._held -= dropped
-                self._record("released", ids=[each.id for each in dropped])
-
-        self._source.open(recorded_release)
-        self._shards = self._source.shards()
-        self._record("ready", shards=None if self._shards is None else sorted(self._shards))
-
-    def poll(self, timeout: float) -> list[Delivery]:
-        deliveries = self._source.poll(timeout)
-        if (shards := self._source.shards()) != self._shards:
-            self._shards = shards
-            self._record("owns", shards=sorted(shards or ()))
-        if deliveries:
-            self._held.update(deliveries)
-            self._record("received", ids=[each.id for each in deliveries])
-        return deliveries
-
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        self._source.settle(delivery, settlement)
-        self._held.discard(delivery)
-        self._settled.setdefault(settlement, []).append(delivery.id)
-
-    def commit(self, *, wait: bool) -> None:
-        self._source.commit(wait=wait)
-        self._flush()
-
-    def close(self) -> None:
-        self._source.close()
-        self._flush()
-
-    def _flush(self) -> None:
-        while self._settled:
-            settlement, ids = self._settled.popitem()
-            self._record("settled" if settlement == "done" else "requeued", ids=ids)
-
-
 class _Work:
-    def __init__(self, venue: Venue, role: Reader, record: Recorder, keys: Mapping[str, str]) -> None:
-        self._keys = keys
-        self._venue, self._role, self._record = venue, role, record
+    def __init__(self, venue: Venue, role: Reader, record: Recorder, keys: Mapping[str, str], topic: Topic) -> None:
+        self._venue, self._role, self._record, self._keys, self._topic = venue, role, record, keys, topic
         self._user = load_handler(venue.handler) if venue.handler else None
         self._user_seconds = 0.0
         self._started = itertools.count(1)
+        self._failures: Counter[str | None] = Counter()
+        self._side_topic: Sender | None = None
         self._once = Inbox(self._open_effects).once(self._effect) if role.inbox else None
 
     def handle(self, message: Message) -> None:
         role, nth = self._role, next(self._started)
+        if role.only is not None and message.id not in role.only:
+            return
         proof = digest([message.key, message.value])  # before the user's handler can change it
-        self._maybe_die("before-work", nth, message)
+        if message.id in role.deadly:
+            strike(self._record, Kill(nth, "before-work"), "before-work", nth, message.id)
+        strike(self._record, role.kill, "before-work", nth, message.id)
         self._spend_time(message)
         try:
             if message.id in role.poison:
                 raise Poisoned("this event always fails")
+            if message.id in role.flaky and self._failures[message.id] < 2:
+                self._failures[message.id] += 1
+                raise ConnectionError("a dependency is down")
             with self._turn(message):
                 ran = self._once(message) if self._once else self._effect(message, None)
                 self._record("handled" if ran else "skipped", id=message.id, digest=proof, shard=message.shard)
         except Exception as error:
             self._record("failed", id=message.id, attempt=message.attempt, error=repr(error)[:200])
+            if role.retry_topic and self._topic.promises.commits_positions and message.offset is not None:
+                return self._set_aside(message)
             raise
-        self._maybe_die("after-work", nth, message)
+        strike(self._record, role.kill, "after-work", nth, message.id)
+
+    def _set_aside(self, message: Message) -> None:
+        self._side_topic = self._side_topic or self._topic.lane.group_sender(message.group)
+        key = None if message.key is None else message.key.encode()
+        record = Record(message.id, key, self._topic.codec.encode(message.value), (), message.shard)
+        (receipt,) = send_all(self._side_topic, [record])
+        if receipt.outcome != "confirmed":
+            raise SendError([receipt])
 
     @contextmanager
     def _turn(self, message: Message) -> Iterator[None]:
@@ -139,7 +106,8 @@ class _Work:
         return database
 
     def _spend_time(self, message: Message) -> None:
-        role, seconds = self._role, self._role.seconds
+        role = self._role
+        seconds = role.times.get(message.id or "", role.seconds)
         if role.uneven:
             seconds *= random.Random(f"{self._venue.seed}:{message.id}").uniform(0, 2)
         if message.id in role.slow:
@@ -147,11 +115,17 @@ class _Work:
         if seconds:
             time.sleep(seconds)
 
-    def _maybe_die(self, point: str, nth: int, message: Message) -> None:
-        kill = self._role.kill
-        if kill and (kill.point, kill.nth) == (point, nth):
-            self._record("fault", kind="SIGKILL", point=point, id=message.id)
-            os.kill(os.getpid(), signal.SIGKILL)
+
+class _DyingWriter:
+    def __init__(self, writer: DeadLetterWriter, record: Recorder, kill: Kill) -> None:
+        self._writer, self._record, self._kill, self._written = writer, record, kill, itertools.count(1)
+
+    def write(self, delivery: Delivery, failure: Failure) -> None:
+        self._writer.write(delivery, failure)
+        strike(self._record, self._kill, "after-dead-letter", next(self._written), delivery.id)
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 def run_reader(
@@ -165,8 +139,8 @@ def run_reader(
 ) -> None:
     """Gets ready, then waits for one more order before it joins, so that start-up is not in any measure."""
     record = venue.recorder(worker=name, group=group)
-    work = _Work(venue, role, record, keys)
     with venue.open_topic() as topic:
+        work = _Work(venue, role, record, keys, topic)
         consumer = topic.consumer(
             group,
             work.handle,
@@ -176,7 +150,9 @@ def run_reader(
             concurrency=role.concurrency,
             member=member,
         )
-    consumer.source = _RecordedSource(consumer.source, record)
+    consumer.source = RecordedSource(consumer.source, record)
+    if role.kill:
+        consumer.work.dead_letters = _DyingWriter(consumer.work.dead_letters, record, role.kill)
     record("loaded")
     if next(orders, None):
         consumer.run()

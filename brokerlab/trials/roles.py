@@ -1,7 +1,7 @@
 """What the stage tells a worker process. It travels by pipe, so no password is on a command line."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +29,11 @@ class Venue:
     def recorder(self, **always: Any) -> Recorder:
         return Recorder(self.folder / FILE_NAME, self.epoch, **always)
 
+    def beside(self, name: str) -> "Venue":
+        """The same, for a further topic."""
+        topic = f"{self.topic}.{name}"
+        return replace(self, topic=topic, options={**self.options, "group_prefix": f"{topic}."})
+
     def open_topic(self) -> Topic:
         codec = self.file.codec() if self.file else order_codec()
         return Topic(self.topic, self.lane, codec=codec, **self.options)
@@ -36,15 +41,17 @@ class Venue:
 
 @dataclass(frozen=True)
 class Kill:
-    """The worker sends itself SIGKILL at its nth event."""
+    """The worker signals itself at its nth event, or its nth dead letter, after stalling there for a while."""
 
     nth: int
-    point: Literal["before-work", "after-work"]
+    point: Literal["before-work", "after-work", "after-dead-letter"]
+    signal: Literal["SIGKILL", "SIGSTOP"] = "SIGKILL"
+    stall: float = 0.0
 
 
 @dataclass(frozen=True)
 class Reader:
-    """A consumer's part. The first fields are the library's own options."""
+    """A consumer's part. The first fields are the library's own options, and events are named by id."""
 
     commit: Commit = "after"
     retry: Retry = field(default_factory=Retry)
@@ -52,14 +59,43 @@ class Reader:
     concurrency: int = 1
     seconds: float = 0.0
     """How long an event takes, besides the user's handler."""
+    times: Mapping[str, float] = field(default_factory=dict)
+    """Events that take another time."""
     uneven: bool = False
-    """Each event takes between none and twice that."""
+    """Each event takes between none and twice its time."""
     slow: Collection[str] = ()
-    """Ids of events that take far longer."""
+    """Events that take far longer than the rest."""
     poison: Collection[str] = ()
-    """Ids of events that always fail."""
+    """Events that always fail."""
+    flaky: Collection[str] = ()
+    """Events that fail twice, and then succeed."""
+    deadly: Collection[str] = ()
+    """Events that kill the process."""
+    retry_topic: bool = False
+    """On a log, a flaky event is sent to the group's own side topic, and its shard goes on."""
+    only: Collection[str] | None = None
+    """A filter in the consumer: other events are received and passed over."""
     inbox: bool = False
     kill: Kill | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each event has a route, and each group is bound to routes, or with "topic" to patterns."""
+
+    kind: Literal["direct", "fanout", "topic"]
+    bindings: Mapping[str, Sequence[str]]
+    routes: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The producer's part."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For Topic.producer."""
+    outbox: bool = False
+    routing: Routing | None = None
 
 
 @dataclass(frozen=True)
@@ -71,3 +107,7 @@ class Sending:
     """Route by the event's id, not its key."""
     garbled: Collection[str] = ()
     """Ids of events to send as undecodable bytes."""
+    priority: int | None = None
+    rate: float | None = None
+    """Events a second. None is as fast as they go."""
+    flush_every: int | None = None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from brokerlab.errors import InputError
 from brokerlab.lanes.catalogue import Promises
 from brokerlab.lanes.topic import check_name
 from brokerlab.trials.expectation import Expect
@@ -13,6 +14,8 @@ from brokerlab.trials.stage import Stage
 Outlook = Expect | Callable[[Promises], Expect]
 """What should have happened: on every lane, or as a function of what the lane promises."""
 Story = Callable[[Stage], Outlook]
+Exemption = Callable[[Promises], str | bool]
+"""Gives the reason why a lane has no counterpart of what is tested, or False."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class Variant:
     story: Story
     params: Params
     quick: bool
+    nodes: int
+    timed: bool
+    unless: Exemption | None
 
     @property
     def title(self) -> str:
@@ -38,12 +44,29 @@ class Scenario:
     def __post_init__(self) -> None:
         check_name(self.name, "scenario", 40)
 
-    def variant(self, name: str, setting: str, *, quick: bool = False, **params: Any) -> Callable[[Story], Story]:
-        """Add a story. `quick` puts it in a plain `compare`, and `params` are fields of Params."""
+    def variant(
+        self,
+        name: str,
+        setting: str,
+        *,
+        quick: bool = False,
+        nodes: int = 0,
+        timed: bool = False,
+        unless: Exemption | None = None,
+        **params: Any,
+    ) -> Callable[[Story], Story]:
+        """Add a story. `params` are fields of Params.
+
+        `quick` puts it in a plain `compare`. With `nodes`, 1 or 3, it gets brokers of its own, which it may break.
+        A `timed` one runs with no other trial beside it.
+        """
+        if nodes not in (0, 1, 3):
+            raise InputError(f"nodes must be 1 or 3, not {nodes}")
 
         def add(story: Story) -> Story:
+            sizes = Params().changed(params)
             self.variants[name] = Variant(
-                self, check_name(name, "variant", 40), setting, story, Params(**params), quick
+                self, check_name(name, "variant", 40), setting, story, sizes, quick, nodes, timed, unless
             )
             return story
 

@@ -1,14 +1,21 @@
 """The producer's side of a trial."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from brokerlab.producers.contract import Receipt, SendError
+from brokerlab.producers.contract import Limits, Receipt, SendError
+from brokerlab.producers.outbox import Outbox
+from brokerlab.producers.packing import Packer
+from brokerlab.producers.producer import Producer
 from brokerlab.schemas.codecs import Codec
+from brokerlab.trials import routing
 from brokerlab.trials.history import digest
-from brokerlab.trials.roles import Sending, Venue
+from brokerlab.trials.roles import Sending, Venue, Writer
 
+OUTBOX_FILE = "outbox.sqlite"
+_OUTBOX_PATIENCE = 120
 GARBAGE = b"\xff\x00 these bytes are no event"
 
 
@@ -20,33 +27,39 @@ class _Garbling:
         return GARBAGE if value is GARBAGE else self._codec.encode(value)
 
 
-def run_sender(venue: Venue, name: str, orders: Iterator[Sending]) -> None:
+def run_sender(venue: Venue, name: str, role: Writer, orders: Iterator[Sending]) -> None:
     record = venue.recorder()
 
     def note(receipt: Receipt) -> None:
         why = {"reason": receipt.reason} if receipt.reason else {}
         record("outcome", id=receipt.id, outcome=receipt.outcome, shard=receipt.shard, **why)
 
-    with venue.open_topic() as topic:
-        topic.codec = _Garbling(topic.codec)
-        producer = topic.producer(on_receipt=note)
+    topic = venue.open_topic()
+    topic.codec = _Garbling(topic.codec)
+    producer: Producer | Outbox
+    if role.outbox:
+        producer = topic.outbox(venue.folder / OUTBOX_FILE, timeout=_OUTBOX_PATIENCE, on_receipt=note)
+    elif role.routing:
+        producer = Producer(routing.sender(venue, role.routing), Packer(topic.codec, Limits.size), note)
+    else:
+        producer = topic.producer(on_receipt=note, **role.options)
     record("ready", worker=name)
     for order in orders:
-        for event in order.events:
+        began = time.monotonic()
+        for number, event in enumerate(order.events, 1):
+            if order.rate:
+                time.sleep(max(0, began + number / order.rate - time.monotonic()))
             value = GARBAGE if event.id in order.garbled else event.value
             key = event.id if order.wrong_key else event.key
-            record(
-                "send",
-                id=event.id,
-                key=event.key,
-                digest=digest([key, value]),
-                label=event.label,
-                subject=event.subject,
-            )
+            proof = digest([key, value])
+            record("send", id=event.id, key=event.key, digest=proof, label=event.label, subject=event.subject)
             while True:
                 with suppress(SendError):  # about earlier events, whose outcomes are recorded already
-                    producer.send(value, key=key, id=event.id)
+                    producer.send(value, key=key, id=event.id, priority=order.priority)
                     break
+            if order.flush_every and number % order.flush_every == 0:
+                producer.flush()
+        record("accepted", worker=name)
         with suppress(SendError):
             producer.flush()
         record("sent", worker=name)

@@ -2,132 +2,223 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from brokerlab.brokers.cluster import Cluster
+from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.start import Start
 from brokerlab.lanes.topic import Topic
+from brokerlab.trials import retention, routing
 from brokerlab.trials.crew import Crew, Inconclusive, Worker
-from brokerlab.trials.draining import audit, drained
+from brokerlab.trials.draining import audit, drained, proof
+from brokerlab.trials.faults import Faults
 from brokerlab.trials.params import Params
 from brokerlab.trials.reading import EFFECTS_FILE
-from brokerlab.trials.roles import Reader, Sending, Venue
+from brokerlab.trials.roles import Kill, Reader, Routing, Sending, Venue, Writer
+from brokerlab.trials.topology import Topology, make_auto_delete
+from brokerlab.trials.transactions import OUTPUT
 from brokerlab.trials.view import View
 from brokerlab.workloads.event import Event
-
-_BROKER_DEFAULTS = {
-    "queue_arguments": dict.fromkeys(["x-dead-letter-exchange", "x-dead-letter-strategy", "x-delivery-limit"]),
-    "topic_config": {"share.delivery.count.limit": None},
-}
 
 
 class Stage:
     """Every method returns once what it asks for has happened, or makes the trial inconclusive."""
 
-    def __init__(self, venue: Venue, crew: Crew, params: Params, events: Sequence[Event]) -> None:
+    def __init__(
+        self, venue: Venue, crew: Crew, params: Params, events: Sequence[Event], cluster: Cluster | None
+    ) -> None:
         self.params, self.events, self.seed = params, list(events), venue.seed
-        self._venue, self._crew = venue, crew
-        self._topic: Topic | None = None
+        self.faults = Faults(crew, cluster)
+        self.wait, self.pause, self.now = crew.wait, crew.pause, crew.record.now
+        self.groups: list[str] = []
+        self._venue, self._crew, self._lane, self._cluster = venue, crew, promises_of(venue.lane), cluster
+        self._topology = Topology()
+        self._topics: dict[str | None, Topic] = {}  # None is the main one; the rest are beside it, by name
+        self._writer = Writer()
         self._producer: Worker | None = None
         self._orders = 0
-        self.groups: list[str] = []
+        self._at_the_end: list[Callable[[], object]] = []
 
     @property
     def view(self) -> View:
         self._crew.refresh()
         return self._crew.view
 
-    def create(self, *groups: str, dead_letters: bool = True) -> None:
-        """Create the topic and these groups. Without `dead_letters`, the broker's own defaults apply."""
-        options = {
-            **self._venue.options,
-            **({} if dead_letters else _BROKER_DEFAULTS),
-            "shards": self.params.shards,
-        }
-        self._venue = self._crew.venue = replace(self._venue, options=options)
-        self._topic = self._venue.open_topic()
-        self._topic.create()
+    # Topics and groups
+
+    def create(self, *groups: str, **topology: Any) -> None:
+        """Create the topic and these groups. `topology` takes the fields of Topology."""
+        self._topology = Topology(**topology)
+        given = self._venue.options
+        options = {**given, **self._topology.options(self._lane, self.params.shards, given)}
+        self._venue = replace(self._venue, options=options | {"shards": self.params.shards})
+        self._create_topic(None)
         for group in groups:
             self.add_group(group)
 
-    def add_group(self, group: str) -> None:
-        """It reads from the start, which on a lane without replay is the next event."""
+    def add_group(self, group: str, start: Start = "start", *, owed_from: int | None = None) -> None:
+        """`owed_from` is how many events precede `start`. The stage knows that itself for the start and the end."""
         self.groups.append(group)
-        self._opened().create_group(group)
-        owed_from = 0 if self._opened().promises.replays else len(self.view.sends)
+        self._topic(group).create_group(group, start)
+        if self._topology.auto_delete:
+            make_auto_delete(self._topic(group), group)
+        if owed_from is None:
+            owed_from = 0 if self._lane.replays and start == "start" else len(self.view.sends)
         self._crew.record("group", group=group, owed_from=owed_from)
+        if start == "end" and self._lane.replay == "from the start":
+            self._at_the_end.append(partial(self._record_first_fetch, group))
 
-    def hire(self, group: str, count: int | None = None, **role: Any) -> list[Worker]:
-        """Start consumer processes that do not join yet. `role` takes the fields of Reader."""
-        self._opened()
+    def route(self, plan: Routing) -> None:
+        """Add the plan's groups, and send by its routes from now on."""
+        self._writer = replace(self._writer, routing=plan)
+        for group in plan.bindings:
+            if routing.has_own_topics(self._venue, plan):
+                routing.bind(self._topic(), self._create_topic(group), plan, group)
+            self.add_group(group)
+
+    def grow(self, shards: int) -> None:
+        """Add shards. Stop the consumers first; the producer is replaced."""
+        if self._producer:
+            self.stop([self._producer])
+        self._topic().lane.grow(shards)
+        self.params = replace(self.params, shards=shards)
+        self._venue = replace(self._venue, options={**self._venue.options, "shards": shards})
+        for group in self.groups:
+            self._topic().create_group(group)
+
+    # Workers
+
+    def hire(self, group: str, count: int | None = None, *, of: int | None = None, **role: Any) -> list[Worker]:
+        """Start consumers that do not join yet, for a group that will have `of`. `role` takes Reader's fields."""
         count = count or self.params.workers
         reader = Reader(**{"seconds": self.params.seconds, **role})
+        if (plan := self._writer.routing) and group not in self._topics:
+            reader = replace(reader, only=routing.wanted(plan, group))
         keys = {e.id: e.key for e in self.events if e.key is not None} if self._venue.handler else {}
-        return [self._crew.hire("reader", group, group, reader, (place, count), keys) for place in range(count)]
+        first = sum(each.group == group for each in self._crew.workers) if of else 0
+        places = [((first + place) % (of or count), of or count) for place in range(count)]
+        return [
+            self._crew.hire("reading:run_reader", self._venue_of(group), group, group, reader, p, keys) for p in places
+        ]
+
+    def hire_copier(self, group: str, kill: Kill | None = None) -> Worker:
+        """A consumer that copies its events to an output topic, in transactions."""
+        if OUTPUT not in self._topics:
+            self._create_topic(OUTPUT).create_group(group)
+        return self._crew.hire("transactions:run_copier", self._venue, group, group, kill)
 
     def join(self, workers: list[Worker], *, settle: bool = True) -> None:
         """Let them join. With `settle`, wait until the shards are shared out."""
-        self._crew.wait("workers to load", lambda: all(each.view.loaded for each in workers))
+        self.wait("workers to load", lambda: all(each.view.loaded for each in workers))
         for worker in workers:
             worker.joined = True
             worker.tell("join")
-        if settle:
-            for group in {str(each.group) for each in workers}:
-                self._crew.wait(f"{group} to share out its shards", lambda group=group: self._settled(group))  # type: ignore[misc]
+        for group in {str(each.group) for each in workers if settle}:
+            self.wait(f"{group} to share out its shards", partial(self._settled, group))
 
     def start(self, group: str, count: int | None = None, **role: Any) -> list[Worker]:
         workers = self.hire(group, count, **role)
-        self._hire_producer()
+        self.producer()
         self.join(workers)
         return workers
 
-    def send(
-        self,
-        events: Sequence[Event],
-        *,
-        wrong_key: bool = False,
-        garbled: Collection[str] = (),
-        wait: bool = True,
-    ) -> None:
-        """Without `wait`, the story goes on while the producer sends."""
-        self._hire_producer().tell(Sending(list(events), wrong_key, garbled))
+    def stop(self, workers: list[Worker]) -> None:
+        self._crew.stop(workers)
+
+    def await_kill(self, worker: Worker) -> float:
+        """Wait until the worker has died or frozen at its kill point, and return when that was."""
+        fault = self.wait(f"the kill of {worker.name}", lambda: worker.view.fault)
+        worker.frozen = fault["kind"] == "SIGSTOP"
+        self.wait(f"the end of {worker.name}", lambda: worker.frozen or not worker.alive)
+        return float(fault["t"])
+
+    # Sending
+
+    def producer(self, *, outbox: bool = False, **options: Any) -> Worker:
+        """The producer, started if there is none. Give its options, those of Topic.producer, before it starts."""
+        self._topic()
+        if outbox or options:
+            self._writer = replace(self._writer, outbox=outbox, options=options)
+        if self._producer is None or self._producer.leaving:
+            self._producer, self._orders = self._crew.hire("sending:run_sender", self._venue, None, self._writer), 0
+        return self._producer
+
+    def bound_backlog(self, group: str) -> dict[str, Any]:
+        """The producer's part in keeping to the topology's `max_length`: on a log, all of it."""
+        return {"max_lag": (group, self._topology.max_length)} if self._lane.replays else {}
+
+    def send(self, events: Sequence[Event], *, wait: bool = True, **how: Any) -> None:
+        """Without `wait`, the story goes on while the producer sends. `how` takes the fields of Sending."""
+        self.producer().tell(Sending(list(events), **how))
         self._orders += 1
         if wait:
             self.await_sends()
 
     def await_sends(self) -> None:
-        if producer := self._producer:
-            self._crew.wait("the sends to end", lambda: producer.view.orders_done >= self._orders)
+        if (producer := self._producer) and not producer.leaving:
+            self.wait("the sends to end", lambda: producer.view.orders_done >= self._orders)
         if self._crew.view.sends and not self._crew.view.confirms:
             raise Inconclusive("the broker confirmed no event")
 
-    def await_kill(self, worker: Worker) -> float:
-        """Wait until the worker has died at its kill point, and return when that was."""
-        self._crew.wait(f"the kill of {worker.name}", lambda: worker.view.fault and not worker.alive)
-        assert worker.view.fault
-        return float(worker.view.fault["t"])
+    def redrive(self, group: str) -> int:
+        return len(self._topic(group).redrive(group))
 
-    def drain(self, *groups: str) -> None:
-        """Wait until those groups, or all, have done all that they ever will."""
+    # Waiting and asking
+
+    def await_handled(self, group: str, count: int) -> None:
+        self.wait(f"{group} to handle {count} events", lambda: len(self._crew.view.groups[group].firsts) >= count)
+
+    def drain(self, *groups: str, silence: float | None = None) -> None:
+        """Wait until those groups, or all, have done all that they ever will.
+
+        `silence` is how soon to stop waiting for events that the broker may have dropped without a word.
+        """
         self.await_sends()
         for group in groups or self.groups:
-            self._crew.wait(f"{group} to drain", drained(self._crew, self._opened(), group))
+            if plan := self._writer.routing:
+                for identity in self.view.confirms.keys() - routing.wanted(plan, group):
+                    self._crew.record("elsewhere", group=group, id=identity)
+            self.wait(f"{group} to drain", drained(self._crew, self._topic(group), group, silence))
 
-    def stop(self, workers: list[Worker]) -> None:
-        self._crew.stop(workers)
+    def await_expiry(self, group: str) -> None:
+        retention.await_expiry(self._crew, self._topic(), group, self._topology.ttl or 0)
+
+    def await_removal(self, group: str) -> None:
+        """On a log, wait until retention has removed events, and record which."""
+        if self._lane.replays:
+            removed = partial(retention.record_removed, self._crew, self._topic(), group)
+            self.wait("retention to remove events", removed, 60)
+            self._at_the_end.append(removed)
+
+    def leader(self, group: str, shard: int = 0) -> int:
+        return self.faults.leader(self._topic(), group, shard)
 
     def commits(self, group: str) -> dict[str, Any]:
         """What the broker says of a group with no member: its committed offsets, or its queues' depth."""
-        topic = self._opened()
-        if not topic.promises.commits_positions:
+        topic = self._topic(group)
+        if not self._lane.commits_positions:
             return {"queue_depth": topic.backlog(group)}
-        return {"committed_offsets": self._crew.wait("the group's commits", lambda: topic.lane.positions(group), 30)}
+        return {"committed_offsets": self.wait("the group's commits", lambda: topic.lane.positions(group), 30)}
+
+    def dead_letters(self, group: str) -> list[str | None]:
+        return [letter.id for letter in self._topic(group).dead_letters(group)]
 
     def effects(self) -> Counter[str]:
         """How often each event took effect in the database that workers with an inbox write to."""
         with closing(sqlite3.connect(self._venue.folder / EFFECTS_FILE)) as database:
             return Counter(identity for (identity,) in database.execute("SELECT id FROM effects"))
+
+    def read_output(self, group: str) -> None:
+        """For a copier, handled means found in its output."""
+        output = self._topics[OUTPUT]
+        for record in output.lane.drain(group):
+            self._crew.record("handled", group=group, worker="auditor", id=record.id, digest=proof(output, record))
+
+    # The result
 
     def measure(self, name: str, value: Any) -> None:
         self._crew.record("measure", name=name, value=round(value, 3) if isinstance(value, float) else value)
@@ -139,24 +230,34 @@ class Stage:
     def finish(self) -> None:
         """Stop every worker, and audit every group."""
         self._crew.stop([each for each in self._crew.workers if each.alive])
+        for step in self._at_the_end:
+            step()
         for group in self.groups:
-            audit(self._crew, self._opened(), group)
+            audit(self._crew, self._topic(group), group)
 
     def clear_away(self, *, delete: bool) -> None:
-        if self._topic:
-            with self._topic as topic:
+        cluster = self._cluster
+        for node in range(cluster.nodes) if cluster else ():
+            assert cluster
+            cluster.thaw(node)
+            delete = delete and cluster.running(node)
+        for topic in self._topics.values():
+            with topic:
                 if delete:
                     topic.lane.delete(self.groups)
 
-    def _opened(self) -> Topic:
-        if self._topic is None:
-            raise Inconclusive("the story must call stage.create first")
-        return self._topic
+    def _create_topic(self, name: str | None) -> Topic:
+        topic = self._topics[name] = (self._venue.beside(name) if name else self._venue).open_topic()
+        topic.create()
+        return topic
 
-    def _hire_producer(self) -> Worker:
-        self._opened()
-        self._producer = self._producer or self._crew.hire("sender", None)
-        return self._producer
+    def _topic(self, group: str | None = None) -> Topic:
+        if None not in self._topics:
+            raise Inconclusive("the story must call stage.create first")
+        return self._topics.get(group) or self._topics[None]
+
+    def _venue_of(self, group: str) -> Venue:
+        return self._venue if self._topic(group) is self._topic() else self._venue.beside(group)
 
     def _settled(self, group: str) -> bool:
         members = [each.view for each in self._crew.members(group)]
@@ -167,3 +268,12 @@ class Stage:
         owned = sorted(shard for each in members for shard in each.shards or ())
         owners = sum(bool(each.shards) for each in members)
         return owned == list(range(self.params.shards)) and owners == min(len(members), self.params.shards)
+
+    def _record_first_fetch(self, group: str) -> None:
+        """A share group's end is wherever each partition stood at its first fetch."""
+        view, begun = self.view, set()
+        for identity, confirm in view.confirms.items():
+            if identity in view.groups[group].firsts:
+                begun.add(confirm["shard"])
+            elif confirm["shard"] not in begun:
+                self._crew.record("elsewhere", group=group, id=identity)

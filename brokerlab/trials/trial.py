@@ -4,15 +4,17 @@ import logging
 import shutil
 import threading
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from brokerlab.errors import BrokerError
+from brokerlab.brokers.cluster import Cluster
+from brokerlab.errors import BrokerError, BrokerlabError
 from brokerlab.lanes.catalogue import Promises
-from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.trials.crew import Crew, Inconclusive
+from brokerlab.trials.expectation import Expect
 from brokerlab.trials.history import FORMAT
 from brokerlab.trials.params import Params
 from brokerlab.trials.reading import TURNS
@@ -22,9 +24,6 @@ from brokerlab.trials.stage import Stage
 from brokerlab.workloads.event import Event
 from brokerlab.workloads.files import EventFile
 from brokerlab.workloads.orders import generate
-
-SESSION_SECONDS = 6
-"""The least that a Kafka broker allows by default. Recovery from a crash takes about this long."""
 
 log = logging.getLogger("brokerlab")
 
@@ -52,38 +51,29 @@ class Trial:
     def name(self) -> str:
         return f"{self.variant.scenario.name}.{self.variant.name}.{self.lane.name}"
 
-    def run(self, run: Run, folder: Path, address: str, *, clean_up: bool) -> None:
-        """Whatever goes wrong with brokers or workers ends up in the history, not as an exception."""
-        variant, params = self.variant, self.params
-        (folder / TURNS).mkdir(parents=True)
-        topic = f"{run.prefix}.{self.name}"
-        options: dict[str, Any] = {self.lane.broker: address, "group_prefix": f"{topic}."}
-        if (
-            self.lane.name == "kafka"
-            and not {"group.protocol", "session.timeout.ms"} & KafkaAddress.parse(address).settings.keys()
-        ):
-            options |= {"kafka_settings": {"session.timeout.ms": SESSION_SECONDS * 1000}}
-        venue = Venue(folder, time.monotonic(), run.seed, topic, self.lane.name, options, run.file, run.handler)
+    @property
+    def exemption(self) -> str | bool:
+        return self.variant.unless(self.lane) if self.variant.unless else False
+
+    def run(self, run: Run, folder: Path, address: str, cluster: Cluster | None = None, *, clean_up: bool) -> None:
+        """Whatever goes wrong with brokers, workers or the story ends up in the history, not as an exception."""
+        venue, params = self._begin(run, folder, address), self.params
+        (folder / TURNS).mkdir()
         events = run.file_events or list(generate(params.count, run.seed, customers=params.customers, skew=params.skew))
         crew = Crew(venue, run.cancelled)
-        stage = Stage(venue, crew, params, events)
-        crew.record(
-            "trial",
-            format=FORMAT,
-            scenario=variant.scenario.name,
-            variant=variant.name,
-            lane=self.lane.name,
-            question=variant.scenario.question,
-            setting=variant.setting,
-            supplied=self.lane.supplied,
-            params=asdict(params),
-        )
+        stage = Stage(venue, crew, params, events, cluster)
         try:
-            outlook = variant.story(stage)
-            crew.record("expect", expect=asdict(outlook(self.lane) if callable(outlook) else outlook))
+            outlook = self.variant.story(stage)
+            expect = outlook(self.lane) if callable(outlook) else outlook
+            if not isinstance(expect, Expect):
+                raise Inconclusive("the story must return an Expect, or a function that gives one for a lane")
+            crew.record("expect", expect=asdict(expect))
             stage.finish()
-        except (Inconclusive, BrokerError) as error:
+        except (Inconclusive, BrokerlabError) as error:
             crew.record("inconclusive", reason=str(error))
+        except Exception as error:
+            (folder / "story.log").write_text(traceback.format_exc())
+            crew.record("inconclusive", reason=f"the story raised {error!r}; see story.log")
         finally:
             crew.record("end")
             crew.close()
@@ -91,4 +81,29 @@ class Trial:
             try:
                 stage.clear_away(delete=clean_up)
             except BrokerError as error:
-                log.warning("names under %s are left on the broker: %s", topic, error)
+                log.warning("names under %s are left on the broker: %s", venue.topic, error)
+
+    def skip(self, run: Run, folder: Path, op: str, reason: str) -> None:
+        """Record why it does not run: "not-applicable" or "inconclusive"."""
+        with closing(self._begin(run, folder, "").recorder()) as record:
+            record(op, reason=reason)
+            record("end")
+
+    def _begin(self, run: Run, folder: Path, address: str) -> Venue:
+        folder.mkdir(parents=True)
+        topic, variant = f"{run.prefix}.{self.name}", self.variant
+        options = {self.lane.broker: address, "group_prefix": f"{topic}."}
+        venue = Venue(folder, time.monotonic(), run.seed, topic, self.lane.name, options, run.file, run.handler)
+        with closing(venue.recorder()) as record:
+            record(
+                "trial",
+                format=FORMAT,
+                scenario=variant.scenario.name,
+                variant=variant.name,
+                lane=self.lane.name,
+                question=variant.scenario.question,
+                setting=variant.setting,
+                supplied=self.lane.supplied,
+                params=asdict(self.params),
+            )
+        return venue

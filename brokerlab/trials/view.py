@@ -17,6 +17,13 @@ class GroupView:
     failures: Counter[str] = field(default_factory=Counter)
     completions: list[Entry] = field(default_factory=list)
     """Its "handled" and "skipped" entries."""
+    firsts: dict[str, Entry] = field(default_factory=dict)
+    """Each event's first "handled" entry, in the order of handling."""
+    failed_at: dict[str, list[float]] = field(default_factory=dict)
+    not_owed: set[str] = field(default_factory=set)
+    writes: int = 0
+    received: int = 0
+    received_bytes: int = 0
     last_news: float = 0.0
 
 
@@ -27,6 +34,7 @@ class WorkerView:
     shards: list[int] | None = None
     held: set[str] = field(default_factory=set)
     most_held: int = 0
+    orders_accepted: int = 0
     orders_done: int = 0
     fault: Entry | None = None
 
@@ -55,18 +63,31 @@ class View:
     def unsettled(self, group: str) -> set[str]:
         """Confirmed events that the group is owed and has not settled."""
         view = self.groups[group]
-        return {each for each in self.confirms.keys() - view.settled if self.sends[each]["place"] >= view.owed_from}
+        return {
+            each
+            for each in self.confirms.keys() - view.settled - view.not_owed
+            if self.sends[each]["place"] >= view.owed_from
+        }
 
     def _add_to_group(self, group: GroupView, op: str, entry: Entry) -> None:
         group.last_news = entry["t"]
         if op in ("handled", "skipped"):
             group.completions.append(entry)
+            group.firsts.setdefault(entry["id"], entry)
+        elif op == "wrote":
+            group.writes += 1
+        elif op == "received":
+            group.received += len(entry["ids"])
+            group.received_bytes += entry["bytes"]
+        elif op in ("elsewhere", "expired"):
+            group.not_owed.add(entry["id"])
         elif op == "settled":
             group.settled.update(entry["ids"])
         elif op == "requeued":
             group.requeued.update(entry["ids"])
         elif op == "failed":
             group.failures[entry["id"]] += 1
+            group.failed_at.setdefault(entry["id"], []).append(entry["t"])
         elif op == "group":
             group.owed_from = entry["owed_from"]
 
@@ -80,6 +101,8 @@ class View:
             worker.ready, worker.shards = True, entry.get("shards")
         elif op == "loaded":
             worker.loaded = True
+        elif op == "accepted":
+            worker.orders_accepted += 1
         elif op == "sent":
             worker.orders_done += 1
         elif op == "fault":

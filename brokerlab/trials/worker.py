@@ -1,5 +1,6 @@
 """A trial's worker process: the shipped library, wrapped to record what it does. Orders come on stdin."""
 
+import importlib
 import logging
 import pickle
 import sys
@@ -8,8 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from brokerlab.errors import BrokerlabError
-from brokerlab.trials.reading import run_reader
-from brokerlab.trials.sending import run_sender
+from brokerlab.trials.kill_points import cut_connections_on_signal
 
 
 def _orders() -> Iterator[Any]:
@@ -21,10 +21,12 @@ def _orders() -> Iterator[Any]:
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("pika").setLevel(logging.CRITICAL)
+    cut_connections_on_signal()
     orders = _orders()
     part, *details = next(orders)
     try:
-        {"reader": run_reader, "sender": run_sender}[part](*details, orders)  # type: ignore[operator]
+        module, _, function = part.partition(":")
+        getattr(importlib.import_module(f"brokerlab.trials.{module}"), function)(*details, orders)
     except BrokerlabError as error:
         sys.exit(str(error))
 

@@ -1,0 +1,100 @@
+"""Readers that want different events."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from brokerlab.lanes.catalogue import Promises
+from brokerlab.scenarios._common import allowing_for_order
+from brokerlab.trials import figures
+from brokerlab.trials.expectation import Expect
+from brokerlab.trials.roles import Routing
+from brokerlab.trials.routing import wanted
+from brokerlab.trials.scenario import Outlook, Scenario
+from brokerlab.trials.stage import Stage
+from brokerlab.workloads.event import Event
+
+scenario = Scenario("routing", "Who receives which events, and how many cross the wire?")
+
+_KINDS = ("placed", "paid", "shipped", "cancelled")
+
+
+def _kind(event: Event) -> str:
+    """An event of the user's own gets one by its id."""
+    kind = event.value.get("kind") if isinstance(event.value, dict) else None
+    return kind if kind in _KINDS else _KINDS[zlib.crc32(event.id.encode()) % len(_KINDS)]
+
+
+def _region_and_kind(event: Event) -> str:
+    return f"{('eu', 'us')[zlib.crc32((event.key or '').encode()) % 2]}.{_kind(event)}"
+
+
+def _measure_wire(stage: Stage) -> None:
+    groups = [stage.view.groups[name] for name in stage.groups]
+    stage.measure("deliveries", sum(each.received for each in groups))
+    stage.measure("delivered_bytes", sum(each.received_bytes for each in groups))
+
+
+def _route(
+    stage: Stage,
+    kind: Any,
+    route: Callable[[Event], str],
+    bindings: Mapping[str, Sequence[str]],
+    reasons: Mapping[str, str],
+) -> Outlook:
+    plan = Routing(kind, bindings, {each.id: route(each) for each in stage.events})
+    stage.create()
+    stage.route(plan)
+    workers = [worker for group in bindings for worker in stage.hire(group, 1)]
+    stage.send(stage.events)
+    stage.join(workers, settle=False)
+    stage.drain()
+    total, wishes = len(stage.events), {group: len(wanted(plan, group)) for group in bindings}
+    everything = total * len(bindings)
+
+    def expect(lane: Promises) -> Expect:
+        wire = everything if lane.broker == "kafka" and kind != "direct" else sum(wishes.values())
+        missed = {f"{group}.missed": total - count for group, count in wishes.items()}
+        return allowing_for_order(lane, reasons[lane.broker], exactly=missed, measures={"deliveries": (wire, wire)})
+
+    _measure_wire(stage)
+    return expect
+
+
+@scenario.variant("direct", "Each kind of event is for one reader.", count=300, shards=2)
+def direct(stage: Stage) -> Outlook:
+    bindings = {"billing": ["paid"], "shipping": ["placed", "shipped", "cancelled"]}
+    reasons = {
+        "kafka": "the producer picks a topic for each reader",
+        "rabbitmq": "a direct exchange matches each route",
+    }
+    return _route(stage, "direct", _kind, bindings, reasons)
+
+
+@scenario.variant("fanout", "Every reader wants everything, and has a queue or group of its own.", count=300, shards=2)
+def fanout(stage: Stage) -> Outlook:
+    reasons = {"kafka": "every group reads the whole topic", "rabbitmq": "a fanout exchange copies to every reader"}
+    return _route(stage, "fanout", _kind, {"billing": [""], "shipping": [""], "audit": [""]}, reasons)
+
+
+@scenario.variant("topic", "Readers want *.paid, eu.# and #.", count=300, shards=2)
+def topic(stage: Stage) -> Outlook:
+    reasons = {
+        "kafka": "Kafka does not filter, so each reader fetches everything and drops what it does not want",
+        "rabbitmq": "a topic exchange matches the patterns, so only wanted events are delivered",
+    }
+    return _route(
+        stage, "topic", _region_and_kind, {"billing": ["*.paid"], "europe": ["eu.#"], "audit": ["#"]}, reasons
+    )
+
+
+@scenario.variant("shared-queue", "Three readers share one queue or group.", count=300, workers=3, seconds=0.002)
+def shared_queue(stage: Stage) -> Outlook:
+    stage.create("readers")
+    stage.start("readers")
+    stage.send(stage.events)
+    stage.drain()
+    _measure_wire(stage)
+    stage.measure("events_per_reader", figures.shares(stage.view, "readers"))
+    bounds = {"deliveries": (len(stage.events), len(stage.events))}
+    return lambda lane: allowing_for_order(lane, "readers that share get a part each, and no copies", measures=bounds)

@@ -1,0 +1,95 @@
+"""What a story can break: nodes of its own brokers, and its workers."""
+
+import re
+import signal
+
+from brokerlab.brokers.cluster import Cluster
+from brokerlab.brokers.rabbitmq import RabbitCluster
+from brokerlab.lanes.kafka import KafkaLane
+from brokerlab.lanes.rabbitmq import RabbitLane
+from brokerlab.lanes.topic import Topic
+from brokerlab.trials.crew import Crew, Inconclusive, Worker
+from brokerlab.trials.kill_points import CUT
+
+_CAVEATS = {
+    "kill-node": "SIGKILL leaves the page cache, so this is no power cut and says nothing of fsync.",
+    "freeze-node": "A frozen node on loopback stands for a hang. It is no network partition.",
+    "stop-node": "An orderly stop lets the broker save all that it holds. It is no crash.",
+}
+
+
+class Faults:
+    def __init__(self, crew: Crew, cluster: Cluster | None) -> None:
+        self._crew, self._cluster = crew, cluster
+        self._told: set[str] = set()
+
+    @property
+    def cluster(self) -> Cluster:
+        if self._cluster is None:
+            raise Inconclusive("a story that breaks a node needs brokers of its own: give its variant `nodes`")
+        return self._cluster
+
+    def leader(self, topic: Topic, group: str, shard: int) -> int:
+        """The node that leads the shard now."""
+        lane, cluster = topic.lane, self.cluster
+        if isinstance(lane, KafkaLane):
+            return lane.admin.leaders(topic.name)[shard]
+        assert isinstance(lane, RabbitLane)
+        assert isinstance(cluster, RabbitCluster)
+        listing = cluster.control(0, "list_queues", "--silent", "name", "leader", "pid")
+        found = re.search(rf"^{re.escape(lane.store(group, shard))}\s.*?rabbit(\d)@", listing, re.MULTILINE)
+        if not found:
+            raise Inconclusive(f"RabbitMQ names no leader for {lane.store(group, shard)}")
+        return int(found[1])
+
+    def kill_node(self, node: int) -> None:
+        self._record("kill-node", f"node-{node}")
+        self.cluster.kill(node)
+
+    def stop_node(self, node: int) -> None:
+        self._record("stop-node", f"node-{node}")
+        self.cluster.stop(node)
+
+    def freeze_node(self, node: int) -> None:
+        self._record("freeze-node", f"node-{node}")
+        self.cluster.freeze(node)
+
+    def restore_node(self, node: int, *, wait: bool = True) -> None:
+        """Thaw it, or start it again on its data."""
+        self._crew.record("repair", target=f"node-{node}")
+        self.cluster.thaw(node)
+        self.cluster.launch([node])
+        if wait:
+            self._crew.wait(f"node {node} to come back", lambda: self.cluster.ready(node), 180)
+
+    def kill(self, worker: Worker) -> None:
+        self._record("kill-worker", worker.name)
+        worker.leaving = True
+        worker.child.kill()
+
+    def terminate(self, worker: Worker) -> None:
+        """SIGTERM, without waiting for it to leave."""
+        self._record("terminate-worker", worker.name)
+        worker.leaving = True
+        worker.child.signal(signal.SIGTERM, group=False)
+
+    def freeze(self, worker: Worker) -> None:
+        self._record("freeze-worker", worker.name)
+        worker.frozen = True
+        worker.child.signal(signal.SIGSTOP)
+
+    def thaw(self, worker: Worker) -> None:
+        self._crew.record("repair", target=worker.name)
+        worker.frozen = False
+        worker.child.signal(signal.SIGCONT)
+
+    def cut(self, worker: Worker) -> None:
+        """Cut all its connections. It is free to make new ones."""
+        self._record("cut-connection", worker.name)
+        worker.child.signal(CUT, group=False)
+
+    def _record(self, kind: str, target: str) -> None:
+        self._crew.record("fault", kind=kind, target=target)
+        if kind in _CAVEATS.keys() - self._told:
+            self._told.add(kind)
+            self._crew.record("note", text=_CAVEATS[kind])

@@ -1,0 +1,61 @@
+"""Wraps the library's source, so that the history shows what a consumer held."""
+
+from typing import Any
+
+from brokerlab.consumers.contract import Delivery, Release, Settlement, Source
+from brokerlab.trials.history import Recorder
+
+
+class RecordedSource:
+    """Passes every call on, and records what came, what was settled and what was taken away."""
+
+    def __init__(self, source: Source, record: Recorder) -> None:
+        self._source, self._record = source, record
+        self.can_requeue = source.can_requeue
+        self._held: set[Delivery] = set()
+        self._settled: dict[Settlement, list[str | None]] = {}
+        self._shards: frozenset[int] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def open(self, release: Release) -> None:
+        def recorded_release(feeds: Any) -> None:
+            release(feeds)
+            self._flush()
+            if dropped := {each for each in self._held if each.feed in feeds}:
+                self._held -= dropped
+                self._record("released", ids=[each.id for each in dropped])
+
+        self._source.open(recorded_release)
+        self._shards = self._source.shards()
+        self._record("ready", shards=None if self._shards is None else sorted(self._shards))
+
+    def poll(self, timeout: float) -> list[Delivery]:
+        deliveries = self._source.poll(timeout)
+        if (shards := self._source.shards()) != self._shards:
+            self._shards = shards
+            self._record("owns", shards=sorted(shards or ()))
+        if deliveries:
+            self._held.update(deliveries)
+            size = sum(len(each.body or b"") for each in deliveries)
+            self._record("received", ids=[each.id for each in deliveries], bytes=size)
+        return deliveries
+
+    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
+        self._source.settle(delivery, settlement)
+        self._held.discard(delivery)
+        self._settled.setdefault(settlement, []).append(delivery.id)
+
+    def commit(self, *, wait: bool) -> None:
+        self._source.commit(wait=wait)
+        self._flush()
+
+    def close(self) -> None:
+        self._source.close()
+        self._flush()
+
+    def _flush(self) -> None:
+        while self._settled:
+            settlement, ids = self._settled.popitem()
+            self._record("settled" if settlement == "done" else "requeued", ids=ids)

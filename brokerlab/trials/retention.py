@@ -1,0 +1,33 @@
+"""Waits for events to expire, and tells which of them a log removed."""
+
+from collections import defaultdict
+
+from brokerlab.lanes.kafka import KafkaLane
+from brokerlab.lanes.topic import Topic
+from brokerlab.trials.crew import Crew
+
+
+def await_expiry(crew: Crew, topic: Topic, group: str, ttl: int) -> None:
+    """Until all that was sent is past its time. Events sent from now on are safe on a log."""
+    crew.pause(ttl + 1)
+    lane = topic.lane
+    if isinstance(lane, KafkaLane):
+        crew.wait("retention to remove the events", lambda: not lane.retained()[1], 60)
+        lane.admin.set_topic_config(topic.name, "retention.ms", "-1")
+    elif not topic.promises.replays:
+        crew.wait("the events to expire", lambda: not topic.backlog(group), 60)
+
+
+def record_removed(crew: Crew, topic: Topic, group: str) -> bool:
+    """Absent events count as expired only where the shard's first offset has moved by just their number."""
+    firsts, records = topic.lane.retained()
+    kept = {record.id for record in records}
+    absent: dict[int, list[str]] = defaultdict(list)
+    for identity, confirm in crew.view.confirms.items():
+        if identity not in kept:
+            absent[confirm["shard"]].append(identity)
+    if not any(firsts) or any(len(absent[shard]) != first for shard, first in enumerate(firsts)):
+        return False
+    for identity in (each for ids in absent.values() for each in ids):
+        crew.record("expired", group=group, id=identity)
+    return True

@@ -1,0 +1,57 @@
+"""Holds a producer back while a group lags. A log never does that by itself."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from brokerlab.errors import BrokerError, Unreachable
+from brokerlab.producers.contract import Done, Sender
+from brokerlab.transport.record import Record
+
+_ASK_SECONDS = 0.05
+
+
+class Throttle:
+    """A sender that counts as full once the group's backlog, as last told plus all sent since, reaches `limit`."""
+
+    def __init__(self, sender: Sender, backlog: Callable[[], int | None], limit: int, timeout: float) -> None:
+        self._sender, self._backlog, self._limit, self._timeout = sender, backlog, limit, timeout
+        self._lock = threading.Lock()
+        self._allowance = 0
+        self._next_ask = 0.0
+        self._untold_since: float | None = None
+
+    def offer(self, record: Record, done: Done) -> bool:
+        with self._lock:
+            if self._allowance <= 0 and time.monotonic() >= self._next_ask:
+                self._ask()
+            accepted = self._allowance > 0 and self._sender.offer(record, done)
+            self._allowance -= accepted
+            return accepted
+
+    def wait(self) -> None:
+        if self._allowance > 0:
+            self._sender.wait()
+        else:
+            time.sleep(max(0, self._next_ask - time.monotonic()))
+
+    def flush(self) -> None:
+        self._sender.flush()
+
+    def close(self) -> None:
+        self._sender.close()
+
+    def _ask(self) -> None:
+        self._sender.flush()  # so that the broker's count holds all that was sent
+        try:
+            backlog = self._backlog()
+        except Unreachable:
+            backlog = None
+        now = time.monotonic()
+        self._next_ask = now + _ASK_SECONDS
+        if backlog is not None:
+            self._allowance, self._untold_since = self._limit - backlog, None
+        elif self._untold_since is None:
+            self._untold_since = now
+        elif now - self._untold_since > self._timeout:
+            raise BrokerError(f"the group's backlog has been unknown for {self._timeout:g} s, so nothing is sent")
