@@ -31,6 +31,7 @@ class KafkaSender:
             "enable.idempotence": True,  # implies acks=all, and keeps retries in order
             "partitioner": "murmur2_random",  # as the Java client does
             "linger.ms": 2,
+            "request.timeout.ms": 9000,
             "queue.buffering.max.messages": limits.buffer,
             "queue.buffering.max.kbytes": max(BUFFER_BYTES, 2 * limits.size) // 1024,
             "message.timeout.ms": max(10, round(limits.timeout * 1000)),

@@ -14,9 +14,10 @@ from brokerlab.trials.stage import Stage
 
 scenario = Scenario("chaos", "Under a random mix of faults, is any confirmed event lost or reordered?")
 
-_WEIGHTS = {"kill": 2, "terminate": 2, "freeze": 2, "cut": 4, "kill-node": 2, "stop-node": 1, "freeze-node": 2}
+_WEIGHTS = {"kill": 2, "terminate": 2, "freeze": 2, "cut": 4, "kill-node": 6, "stop-node": 2, "freeze-node": 6}
+"""Node faults weigh more because most of their draws find a node still away."""
 _PAUSE_SECONDS = (0.3, 1.7)
-_FREEZE_SECONDS = (1, 2, 3, 18)
+_FREEZE_SECONDS = (1, 1, 2, 2, 3, 5, 18)
 """The last is long enough for every peer to give the frozen one up."""
 
 
@@ -30,6 +31,7 @@ class _Mayhem:
         self._repairs: list[tuple[float, Callable[[], None]]] = []
         self._away: int | None = None
         self._returning = False
+        self._completions = 0
         self.counts: Counter[str] = Counter()
 
     def step(self) -> None:
@@ -58,8 +60,9 @@ class _Mayhem:
             self._faults.restore_node(self._away)
 
     def _break_node(self, kind: str) -> bool:
-        if self._away is not None or not all(each.view.loaded for each in self._spares):
+        if self._away is not None:
             return False
+        self._stage.wait("spare workers to load", lambda: all(each.view.loaded for each in self._spares))
         node = self._away = self._rng.randrange(3)
         faults = self._faults
         {"kill-node": faults.kill_node, "stop-node": faults.stop_node, "freeze-node": faults.freeze_node}[kind](node)
@@ -73,8 +76,9 @@ class _Mayhem:
     def _break_client(self, kind: str) -> bool:
         place = self._rng.randrange(len(self._workers))
         worker = self._workers[place]
-        if worker.frozen or not worker.view.ready:
-            return False
+        completions = len(self._stage.view.groups["shipping"].completions)
+        if worker.frozen or not worker.view.ready or (kind != "cut" and completions == self._completions):
+            return False  # a group that is kept rebalancing does no work, and so risks nothing
         if kind == "cut":
             self._faults.cut(self._rng.choice([worker, self._stage.producer()]))
         elif kind == "freeze":
@@ -86,6 +90,7 @@ class _Mayhem:
             self._stage.join([self._workers[place]], settle=False)
         else:
             return False
+        self._completions = completions
         return True
 
     def _later(self, seconds: float, repair: Callable[[], None]) -> None:

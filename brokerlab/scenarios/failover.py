@@ -12,7 +12,7 @@ from brokerlab.trials.stage import Stage
 
 scenario = Scenario("failover", "What does the loss of a shard's leader cost?")
 
-_LOAD_SECONDS, _AWAY_SECONDS = 4, 25
+_LOAD_SECONDS, _AWAY_SECONDS = 4, 35
 
 
 def _lose_leader(stage: Stage, fault: Callable[[int], None]) -> Outlook:
@@ -23,8 +23,10 @@ def _lose_leader(stage: Stage, fault: Callable[[int], None]) -> Outlook:
     stage.producer(timeout=120)
     stage.start("shipping")
     leader = stage.leader("shipping")
-    stage.send(events, rate=len(events) / _LOAD_SECONDS, wait=False)
-    stage.await_handled("shipping", third)
+    stage.send(events[:1])
+    stage.await_handled("shipping", 1)
+    stage.send(events[1:], rate=len(events) / _LOAD_SECONDS, wait=False)
+    stage.wait("the load to build", lambda: len(confirms) >= third)
     fault(leader)
     began, sent = stage.now(), len(stage.view.sends)
     later = [each.id for each in events[sent:]]

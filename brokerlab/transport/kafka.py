@@ -15,7 +15,12 @@ REQUEST_SECONDS = 10.0
 
 Client = TypeVar("Client")
 
-_DEFAULTS = {"reconnect.backoff.max.ms": 1000, "socket.nagle.disable": True, "log_level": 2}
+_DEFAULTS = {
+    "socket.timeout.ms": 10_000,  # how long a frozen node holds a request; the client's own 60 s outlasts a send
+    "reconnect.backoff.max.ms": 1000,
+    "socket.nagle.disable": True,
+    "log_level": 2,
+}
 _TRANSIENT = {
     KafkaError._TRANSPORT,
     KafkaError._TIMED_OUT,

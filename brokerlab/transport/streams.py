@@ -2,14 +2,14 @@
 
 import queue
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from brokerlab.errors import Unreachable
-from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Link
+from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Link, Refused
 
 OFFSET_HEADER = "x-stream-offset"
 _EMPTY_AFTER_SECONDS = 0.5
@@ -28,10 +28,10 @@ def end_offsets(link: Link, streams: Sequence[str]) -> list[int]:
         ends[index] = properties.headers[OFFSET_HEADER] + 1
 
     with ExitStack() as stack:
-        channels = [stack.enter_context(link.channel()) for _ in streams]
-        for index, (channel, stream) in enumerate(zip(channels, streams, strict=True)):
-            channel.call("basic_qos", prefetch_count=2**16 - 1)
-            channel.call("basic_consume", stream, partial(note, index), arguments={OFFSET_HEADER: "last"})
+        channels = [
+            stack.enter_context(_subscribe(link, stream, "last", 2**16 - 1, partial(note, index)))
+            for index, stream in enumerate(streams)
+        ]
         started = time.monotonic()
         for index, (channel, stream) in enumerate(zip(channels, streams, strict=True)):
             while not ends[index]:
@@ -53,9 +53,7 @@ def read(link: Link, stream: str, start: int | datetime, end: int) -> Generator[
     if not end or (isinstance(start, int) and start >= end):
         return
     arrivals: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-    with link.channel() as channel:
-        channel.call("basic_qos", prefetch_count=_PREFETCH)
-        channel.call("basic_consume", stream, lambda *message: arrivals.put(message), arguments={OFFSET_HEADER: start})
+    with _subscribe(link, stream, start, _PREFETCH, lambda *message: arrivals.put(message)) as channel:
         offset = -1
         while offset + 1 < end:
             try:
@@ -68,6 +66,22 @@ def read(link: Link, stream: str, start: int | datetime, end: int) -> Generator[
             _grant(channel, method.delivery_tag)
             if offset < end:
                 yield offset, properties, body
+
+
+def _subscribe(link: Link, stream: str, start: object, prefetch: int, arrive: Callable[..., None]) -> Channel:
+    """A node that has just started refuses until its replica of the stream runs."""
+    deadline = time.monotonic() + REQUEST_SECONDS
+    while True:
+        channel = link.channel()
+        try:
+            channel.call("basic_qos", prefetch_count=prefetch)
+            channel.call("basic_consume", stream, arrive, arguments={OFFSET_HEADER: start})
+        except Refused as error:
+            if "running replica" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+        else:
+            return channel
 
 
 def _grant(channel: Channel, tag: int) -> None:

@@ -11,7 +11,7 @@ from brokerlab.trials.history import digest
 
 STUCK_AFTER_FAILURES = 25
 """More than any broker's default delivery limit, so a broker that gives up on an event does so first."""
-_DROPPED_SECONDS, _EMPTY_SECONDS, _REJOIN_SECONDS, _STALLED_SECONDS = 1.5, 4.0, 15.0, 45.0
+_DROPPED_SECONDS, _EMPTY_SECONDS, _STALLED_SECONDS = 1.5, 4.0, 45.0
 
 
 def drained(crew: Crew, topic: Topic, group: str, silence: float | None = None) -> Callable[[], bool]:
@@ -48,7 +48,6 @@ def drained(crew: Crew, topic: Topic, group: str, silence: float | None = None) 
         if not held and (
             (quiet > _DROPPED_SECONDS and open_ <= state.requeued)
             or (quiet > _EMPTY_SECONDS and broker_is_empty())
-            or (quiet > _REJOIN_SECONDS and not topic.promises.tells_backlog and open_ <= state.firsts.keys())
             or quiet > (silence or _STALLED_SECONDS)
         ):
             crew.record("unsure", group=group)

@@ -48,12 +48,12 @@ class RecordedSource:
         self._settled.setdefault(settlement, []).append(delivery.id)
 
     def commit(self, *, wait: bool) -> None:
+        self._flush()  # first: a kill in between must not leave an event committed and unrecorded
         self._source.commit(wait=wait)
-        self._flush()
 
     def close(self) -> None:
-        self._source.close()
         self._flush()
+        self._source.close()
 
     def _flush(self) -> None:
         while self._settled:

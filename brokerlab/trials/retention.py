@@ -1,6 +1,6 @@
 """Waits for events to expire, and tells which of them a log removed."""
 
-from collections import defaultdict
+from itertools import takewhile
 
 from brokerlab.lanes.kafka import KafkaLane
 from brokerlab.lanes.topic import Topic
@@ -19,15 +19,13 @@ def await_expiry(crew: Crew, topic: Topic, group: str, ttl: int) -> None:
 
 
 def record_removed(crew: Crew, topic: Topic, group: str) -> bool:
-    """Absent events count as expired only where the shard's first offset has moved by just their number."""
+    """Absent events count as expired only if they were their shard's oldest, and its first offset has passed them."""
     firsts, records = topic.lane.retained()
     kept = {record.id for record in records}
-    absent: dict[int, list[str]] = defaultdict(list)
-    for identity, confirm in crew.view.confirms.items():
-        if identity not in kept:
-            absent[confirm["shard"]].append(identity)
-    if not any(firsts) or any(len(absent[shard]) != first for shard, first in enumerate(firsts)):
-        return False
-    for identity in (each for ids in absent.values() for each in ids):
+    removed = []
+    for shard, first in enumerate(firsts):
+        written = (identity for identity, confirm in crew.view.confirms.items() if confirm["shard"] == shard)
+        removed += list(takewhile(lambda identity: identity not in kept, written))[:first]
+    for identity in removed:
         crew.record("expired", group=group, id=identity)
-    return True
+    return bool(removed)

@@ -57,7 +57,7 @@ class Topology:
 
     def _stream(self) -> dict[str, Any]:
         """Retention removes whole segments, and never the last."""
-        return {"x-max-age": f"{self.ttl}s", "x-stream-max-segment-size-bytes": 1000} if self.ttl else {}
+        return {"x-max-age": f"{self.ttl}s", "x-stream-max-segment-size-bytes": 2000} if self.ttl else {}
 
     def _queue(self, lane: Promises, shards: int) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
