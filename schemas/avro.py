@@ -56,6 +56,11 @@ class AvroCodec:
         readers.append((self._own, None))
         self._readers = {writer.header: (writer, reader) for writer, reader in readers}
 
+    @property
+    def header(self) -> bytes:
+        """What every event that it writes starts with."""
+        return self._own.header
+
     def encode(self, value: Any) -> bytes:
         own = self._own
         out = BytesIO()

@@ -3,9 +3,10 @@
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from brokerlab.errors import InputError
+from brokerlab.schemas import carried
 from brokerlab.schemas.avro import AvroCodec
 
 _HERE = Path(__file__).parent
@@ -25,12 +26,17 @@ class OrderEvent(TypedDict):
     currency: NotRequired[str]
 
 
+class _OrderCodec(AvroCodec):
+    def decode(self, body: bytes) -> Any:
+        return carried.unwrap(body) if body.startswith(carried.envelope().header) else super().decode(body)
+
+
 @cache
 def order_codec(version: int = 2) -> AvroCodec:
-    """Writes that version of the order event. Reads every version as that one, and rows as they are."""
+    """Writes that version of the order event. Reads every version as that one, and users' files' events as they are."""
     if version not in _ORDERS:
         raise InputError(f"the order event has versions 1 and 2, not {version}")
-    return AvroCodec(_ORDERS[version], versions=_ORDERS.values(), others=[_ROW])
+    return _OrderCodec(_ORDERS[version], versions=_ORDERS.values(), others=[_ROW])
 
 
 @cache

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -33,8 +34,7 @@ from brokerlab.consumers.policies import Retry
 from brokerlab.errors import InputError
 from brokerlab.lanes.catalogue import promises_of
 from brokerlab.lanes.start import check_start, parse_start
-from brokerlab.producers.contract import Limits
-from brokerlab.producers.packing import Packer
+from brokerlab.schemas.codecs import Codec
 from brokerlab.schemas.orders import order_codec
 from brokerlab.trials.handlers import load_handler
 from brokerlab.workloads.event import Event
@@ -66,16 +66,14 @@ def produce(
     """Send events, and wait until the broker has confirmed them. It creates what is missing."""
     promises_of(lane)
     source: Iterable[Event]
+    codec: Codec
     if count is not None and events is None and key is None:
         codec = order_codec()
         source = generate(count, secrets.randbits(63) if seed is None else seed, customers=customers, skew=skew)
     elif count is None and events is not None and key is not None:
         file = EventFile(events, key, encoding)
-        codec = file.codec()  # type: ignore[assignment]
-        packer = Packer(codec, Limits.size)
-        for event in file.events():  # so that a bad row stops the command before anything is sent
-            packer.pack(event.value, event.key, event.id, None)
-        source = file.events(secrets.token_hex(6))
+        deque(file.events(), 0)  # so that a bad row stops the command before anything is sent
+        codec, source = file.codec(), file.events(secrets.token_hex(6), checked=False)
     else:
         raise InputError("give either --count N, or --events FILE with --key COLUMN")
     sent = keyless = 0

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self, get_args
 
 from brokerlab.consumers.claims import Member
@@ -233,7 +233,8 @@ class Topic:
 
             if dry_run:
                 return [letter.without_body() for letter in chosen]
-            self.lane.redrive(group, batches())
+            if first := next(pending := batches(), None):
+                self.lane.redrive(group, chain([first], pending))
             return done
 
     def backlog(self, group: str) -> int | None:

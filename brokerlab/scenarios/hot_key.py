@@ -8,15 +8,21 @@ from brokerlab.trials import figures
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
 from brokerlab.trials.stage import Stage
+from brokerlab.workloads.event import Event
 
 scenario = Scenario("hot-key", "When one customer sends half the events, who else waits?")
 
 _HOT = "hot-customer"
 
 
+def _made_hot(event: Event) -> Event:
+    generated = event.subject is not None
+    return replace(event, key=_HOT, value=event.value | {"customer": _HOT} if generated else event.value)
+
+
 def _run(stage: Stage, concurrency: int) -> bool:
     """Measures how far the hot key had got when the last of the other events was done."""
-    stage.events = [replace(each, key=_HOT) if n % 2 else each for n, each in enumerate(stage.events)]
+    stage.events = [_made_hot(each) if n % 2 else each for n, each in enumerate(stage.events)]
     stage.create("shipping")
     workers = stage.hire("shipping", concurrency=concurrency)
     stage.send(stage.events, flush_every=10)  # or RabbitMQ's producer would let the other keys get ahead

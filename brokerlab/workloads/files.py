@@ -4,9 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import fastavro
+
 from brokerlab.errors import InputError
+from brokerlab.producers.contract import Limits
+from brokerlab.producers.packing import Packer
+from brokerlab.schemas.carried import CarriedCodec
 from brokerlab.schemas.codecs import Codec
 from brokerlab.schemas.orders import row_codec
+from brokerlab.workloads.containers import container_schema, read_container
 from brokerlab.workloads.event import Event
 from brokerlab.workloads.tables import read_table
 
@@ -18,10 +24,10 @@ class EventFile:
     encoding: str = "utf-8"
 
     def codec(self) -> Codec:
-        return row_codec()
+        return CarriedCodec(container_schema(self.path)) if self._is_avro() else row_codec()
 
-    def events(self, id_prefix: str = "row") -> Iterator[Event]:
-        """Streams the events. It may raise part of the way, so read it through once before sending."""
+    def events(self, id_prefix: str = "row", *, checked: bool = True) -> Iterator[Event]:
+        """Streams the events. It may raise part of the way, so read it through `checked` before sending."""
         path, empty = self.path, True
         if not self.key.strip():
             raise InputError("--key is empty: name the column that holds each event's key")
@@ -29,8 +35,14 @@ class EventFile:
             path.stat()
             if not path.is_file():
                 raise InputError(f"{path} is not a regular file")
-            for event in read_table(path, self.key, self.encoding, id_prefix):
+            packer = Packer(self.codec(), Limits.size) if checked else None
+            for event in self._read(id_prefix):
                 empty = False
+                try:
+                    if packer:
+                        packer.pack(event.value, event.key, event.id, None)
+                except InputError as error:
+                    raise InputError(f"{path}, {event.label}: {error}") from None
                 yield event
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -43,3 +55,11 @@ class EventFile:
             raise InputError(f"unknown --encoding {self.encoding!r}") from None
         if empty:
             raise InputError(f"{path} holds no events")
+
+    def _is_avro(self) -> bool:
+        return fastavro.is_avro(str(self.path))
+
+    def _read(self, id_prefix: str) -> Iterator[Event]:
+        if self._is_avro():
+            return read_container(self.path, self.key, id_prefix)
+        return read_table(self.path, self.key, self.encoding, id_prefix)

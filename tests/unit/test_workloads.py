@@ -1,12 +1,14 @@
 import csv
 import io
+import json
 from collections import Counter, defaultdict
 
+import fastavro
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from brokerlab import InputError
+from brokerlab import InputError, order_codec
 from brokerlab.workloads.files import EventFile
 from brokerlab.workloads.orders import generate
 
@@ -114,3 +116,28 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
 def test_the_public_files_give_their_known_answers(data, name, key, answer):
     keys = [each.key for each in EventFile(data / "orders" / name, key).events()]
     assert (len(keys), len(set(keys) - {None}), keys.count(None)) == answer
+
+
+@pytest.mark.parametrize("name", ["weather", "weather-deflate", "weather-snappy", "weather-zstd"])
+def test_apaches_container_files_reach_a_default_consumer_as_their_known_records(data, name):
+    file = EventFile(data / "avro" / f"{name}.avro", "station")
+    known = [json.loads(line) for line in (data / "avro/weather.json").read_text().splitlines()]
+    carried = [(each.key, order_codec().decode(file.codec().encode(each.value))) for each in file.events()]
+    assert carried == [(record["station"], record) for record in known]
+
+
+@pytest.mark.parametrize(
+    ("records", "cut", "key", "cause"),
+    [
+        ([{"customer": "a"}], 0, "buyer", "no field 'buyer'; its fields are 'customer'"),
+        ([{"customer": "a"}], 18, "customer", "damaged Avro file"),
+        ([{"customer": "a"}, {"customer": "x" * 10**6}], 0, "customer", "record 2: .* the limit is"),
+        ([], 0, "customer", "holds no events"),
+    ],
+    ids=["unknown key", "cut short", "too large", "empty"],
+)
+def test_a_bad_container_is_refused_with_its_cause(tmp_path, records, cut, key, cause):
+    out = io.BytesIO()
+    fastavro.writer(out, {"type": "record", "name": "R", "fields": [{"name": "customer", "type": "string"}]}, records)
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, out.getvalue()[: -cut or None], key)

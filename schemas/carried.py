@@ -1,0 +1,42 @@
+"""Events that carry their own Avro schema."""
+
+import json
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from brokerlab.errors import InputError, Undecodable
+from brokerlab.schemas.avro import AvroCodec
+
+
+@cache
+def envelope() -> AvroCodec:
+    return AvroCodec(Path(__file__).with_name("carried.avsc"))
+
+
+@lru_cache(64)
+def _inner(schema: str) -> AvroCodec:
+    plain = json.loads(schema)
+    if not isinstance(plain, dict):
+        raise InputError("the schema is not that of a record")
+    return AvroCodec(plain)
+
+
+def unwrap(body: bytes) -> Any:
+    carried = envelope().decode(body)
+    try:
+        codec = _inner(carried["schema"])
+    except (ValueError, RecursionError) as error:
+        raise Undecodable(f"the event's own schema is unusable: {error}") from None
+    return codec.decode(carried["record"])
+
+
+class CarriedCodec:
+    def __init__(self, schema: str) -> None:
+        self._schema = schema
+
+    def encode(self, value: Any) -> bytes:
+        return envelope().encode({"schema": self._schema, "record": _inner(self._schema).encode(value)})
+
+    def decode(self, body: bytes) -> Any:
+        return unwrap(body)
