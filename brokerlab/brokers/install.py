@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import time
 from collections.abc import Callable
@@ -36,7 +37,8 @@ class KafkaInstall:
 
 
 def install_kafka(say: Say) -> KafkaInstall:
-    java = _machine_java() or _java_in(conda_package("openjdk", "21", say))
+    own = _machine_java()
+    java = own or _java_in(conda_package("openjdk", "21", say))
 
     def fetch(target: Path) -> None:
         maven = shutil.which("mvn") or conda_package("maven", "3.9", say, "openjdk 21.*") / "bin" / "mvn"
@@ -47,6 +49,8 @@ def install_kafka(say: Say) -> KafkaInstall:
         pom = shutil.copy(Path(__file__).with_name("kafka-pom.xml"), target / "pom.xml")
         properties = [f"-Dkafka.version={KAFKA_VERSION}", "-DoutputDirectory=libs", "-DincludeScope=runtime"]
         env = {**os.environ, "JAVA_HOME": _java_properties(java)["java.home"]}
+        if not own and _trust_machines_authorities(java, target / "trust.jks", log):
+            env["MAVEN_OPTS"] = f"-Djavax.net.ssl.trustStore=trust.jks {env.get('MAVEN_OPTS', '')}"
         child = Child(
             [maven, "--batch-mode", "--update-snapshots", "--file", pom, _COPY, *properties],
             log,
@@ -59,7 +63,7 @@ def install_kafka(say: Say) -> KafkaInstall:
         finally:
             child.kill()
         if child.status:
-            raise BrokerError(f"cannot install Kafka: {cause_in(log, ['[ERROR]'])} (log: {log})")
+            raise BrokerError(f"cannot install Kafka: {cause_in(log, ['Could not transfer', '[ERROR]'])} (log: {log})")
 
     return KafkaInstall(java, _once(f"kafka-{KAFKA_VERSION}", fetch, say) / "libs")
 
@@ -131,6 +135,14 @@ def _machine_java() -> Path | None:
         if version.isdigit() and int(version) >= 17:
             return Path(java)
     return None
+
+
+def _trust_machines_authorities(java: Path, store: Path, log: Path) -> bool:
+    """A downloaded Java knows only the public authorities, and so fails behind a company's proxy."""
+    bundle = ssl.get_default_verify_paths().cafile
+    return (
+        bool(bundle) and Child([java, Path(__file__).with_name("TrustStore.java"), str(bundle), store], log).wait() == 0
+    )
 
 
 def _java_in(prefix: Path) -> Path:

@@ -105,4 +105,4 @@ def cause_in(log: Path, clues: Sequence[str], skip: int = 0) -> str:
     """The log's first line with the first clue that it holds, or else its last line."""
     lines = [line.strip() for line in log.read_bytes()[skip:].decode(errors="replace").splitlines() if line.strip()]
     found = (line for clue in clues for line in lines if clue in line)
-    return next(found, lines[-1] if lines else "it printed nothing")[:400]
+    return next(found, lines[-1] if lines else "it printed nothing")[:600]
