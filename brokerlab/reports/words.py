@@ -59,7 +59,8 @@ def _clause(trials: Sequence[Trial], *, everywhere: bool) -> str:
     happened = (
         listed(_amount(trials, *each) for each in found) if found else "every event was handled once and in order"
     )
-    example = f" ({_example(first, *found[0])}{' on ' + first['lane'] if trials[1:] else ''})" if found else ""
+    source = f"on {first['lane']}, " if trials[1:] else ""
+    example = f" ({source}{_example(first, *found[0])})" if found else ""
     if first["verdict"] == "unexpected":
         return f"{where} {happened}{example}, which was not expected: {', '.join(first['problems'])}"
     return f"{where} {happened}{example}, because {first['reason']}"
@@ -82,7 +83,7 @@ def _example(trial: Trial, group: str, count: str) -> str:
         return f"{name} was handled after {event['overtaken_by']['label']}"
     if count == "duplicated":
         return f"{name} was handled {'twice' if event['times'] == 2 else str(event['times']) + ' times'}"
-    return f"such as {name}" + (f", with {event['reason'][:120]}" if event.get("reason") else "")
+    return f"{name} was one" + (f", with {event['reason'][:120]}" if event.get("reason") else "")
 
 
 def figure(value: Any) -> str:
