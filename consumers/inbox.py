@@ -41,10 +41,15 @@ class Inbox:
         except Exception:  # in PostgreSQL, the loser of a race to create the table fails
             self._create()
 
-    def once(self, effect: Effect) -> Callable[[Message], bool]:
-        """A handler that runs `effect` unless its event was processed before, and says whether it ran."""
+    def once(self, effect: Effect) -> Callable[[Message | list[Message]], bool]:
+        """A handler that runs `effect` unless its event was processed before, and says whether it ran.
 
-        def handle(message: Message) -> bool:
+        In the batch form, each event has a transaction of its own.
+        """
+
+        def handle(message: Message | list[Message]) -> bool:
+            if isinstance(message, list):
+                return sum(map(handle, message)) > 0
             if message.id is None:
                 raise DoNotRetry("the event has no id, so the inbox cannot tell it from a repeat")
             row = (message.topic, message.group, message.id, int(time.time() * 1000))

@@ -116,6 +116,11 @@ def test_pruning_forgets_only_old_ids(connect):
     assert [handle(event("old")), handle(event("new"))] == [True, False]
 
 
+def test_a_batch_takes_effect_once_for_each_event(connect):
+    assert Inbox(connect).once(charge)([event("a"), event("b"), event("a")])
+    assert charges(connect) == 2
+
+
 def test_an_event_with_no_id_is_refused(connect):
     with pytest.raises(DoNotRetry, match="has no id"):
         Inbox(connect).once(charge)(event(None))

@@ -92,3 +92,13 @@ def test_back_off_is_fixed_or_grows_to_its_ceiling_with_jitter():
     waits = {Retry(delay=1, factor=1, jitter=0.5).wait_after(n) for n in range(1, 50)}
     assert len(waits) > 1
     assert all(0.5 <= wait <= 1 for wait in waits)
+
+
+def test_after_two_orderly_restarts_only_the_front_of_a_feed_runs_alone():
+    window = Window(by_key=False, solo_from=2)
+    window.add(Delivery(str(n), None, b"", feed=1, returns=2) for n in range(100))
+    sizes = []
+    while not window.empty:
+        sizes.append(len(tasks := window.take(100)))
+        window.finish(tasks, "done")
+    assert sizes == [1] * 16 + [84]
