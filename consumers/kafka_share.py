@@ -12,6 +12,7 @@ from brokerlab.consumers.kafka import delivery_of
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate
 
+_CLOSE_SECONDS = 5.0
 _QUIET_SECONDS = 6.0
 """Longer than the broker's default heartbeat, by which partitions are handed out."""
 _NOT_FOR_SHARING = {
@@ -111,8 +112,15 @@ class ShareSource:
         try:
             self.commit(wait=True)
         finally:
-            for member in self._members.values():
-                member.client.close()
+            # The preview client's close can wait for ever. The acks are in, so a member is given up instead.
+            closers = [threading.Thread(target=each.client.close, daemon=True) for each in self._members.values()]
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            for closer in closers:
+                closer.start()
+            for closer in closers:
+                closer.join(max(0, deadline - time.monotonic()))
+            if any(closer.is_alive() for closer in closers):
+                log.warning("%s: the share client did not close; the broker drops it in time", self._address)
 
     def _fetch(self, member: _Member, timeout: float) -> list[Delivery]:
         if member.held:  # the client fetches nothing until the whole batch is settled

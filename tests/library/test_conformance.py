@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from support import ALL_LANES, KIP_848, ORDERED, in_key_order, lanes, numbers, owed, running, send, take, until
@@ -248,3 +249,18 @@ def test_another_number_of_shards_is_refused(make_topic):
     assert make_topic(shards=None).lane.shard_count() == 3
     with pytest.raises(InputError, match="exists with 3 shards, not 4"):
         make_topic(shards=4).create()
+
+
+@lanes("kafka-share")
+def test_a_share_client_whose_close_hangs_does_not_hold_the_consumer(topic, caplog):
+    send(topic, [1])
+    seen, never = [], threading.Event()
+    with running(topic, seen.append) as consumer:
+        until(lambda: seen)
+        member = consumer.source._members[topic.lane.redrive_topic("g")]
+        kept_alive, member.client = member.client, SimpleNamespace(poll=lambda _: [], close=never.wait)
+    never.set()
+    del kept_alive
+
+    assert "did not close" in caplog.text
+    assert owed(topic) == []
