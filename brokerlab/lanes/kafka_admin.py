@@ -254,4 +254,6 @@ class KafkaAdmin:
                 error = translate(self.address, doing, failure.args[0])
                 if not isinstance(error, Unreachable) or time.monotonic() > deadline:
                     raise error from None
+                if failure.args[0].code() == KafkaError.NOT_COORDINATOR:  # the client would ask the same node again
+                    self._errors.append(failure.args[0])
             time.sleep(0.05)
