@@ -38,15 +38,16 @@ def fourfold(stage: Stage) -> Outlook:
     stage.measure("rate_after", after)
     stage.measure("speed_up", after / before if before else None)
     stage.measure("idle_workers", 4 * few - busy)
-    stage.note("The trial ends after the second measurement, so the rest of the backlog is left waiting.")
     lasts = stage.params.seconds > 0 and big_enough(stage, round(40 * few / stage.params.seconds))
 
     def expect(lane: Promises) -> Expect:
         if lane.ordered:
-            because = "a shard has one owner, so workers beyond the number of shards stand idle"
+            because = "the trial stops early, and until then workers beyond the number of shards stood idle"
             idle = max(0, 4 * few - shards)
             return Expect(because, may=["waiting"], measures={"idle_workers": (idle, idle if lasts else None)})
         bounds = {"idle_workers": (0, 0)} if lasts else {}
-        return allowing_for_order(lane, "every worker can take any waiting task", may=["waiting"], measures=bounds)
+        return allowing_for_order(
+            lane, "the trial stops early, and until then every worker took tasks", may=["waiting"], measures=bounds
+        )
 
     return expect
