@@ -18,12 +18,19 @@ from brokerlab.schemas.codecs import BytesCodec, JsonCodec
 from brokerlab.schemas.orders import OrderEvent, order_codec
 
 if TYPE_CHECKING:
+    from brokerlab.benchmarking import bench
     from brokerlab.comparison import compare
     from brokerlab.trials.expectation import Expect
     from brokerlab.trials.roles import Kill
     from brokerlab.trials.scenario import Scenario
 
-_LAB = {"compare": "comparison", "Expect": "trials.expectation", "Kill": "trials.roles", "Scenario": "trials.scenario"}
+_LAB = {
+    "bench": "benchmarking",
+    "compare": "comparison",
+    "Expect": "trials.expectation",
+    "Kill": "trials.roles",
+    "Scenario": "trials.scenario",
+}
 
 __all__ = [
     "AvroCodec",
@@ -50,6 +57,7 @@ __all__ = [
     "Topic",
     "Undecodable",
     "Unreachable",
+    "bench",
     "compare",
     "order_codec",
 ]

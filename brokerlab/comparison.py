@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -14,7 +13,7 @@ from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import InputError
 from brokerlab.lanes.catalogue import LANES, promises_of
-from brokerlab.lanes.topic import Topic
+from brokerlab.reports.progress import to_stderr
 from brokerlab.reports.result import Result
 from brokerlab.scenarios._catalogue import select
 from brokerlab.transport.addresses import Broker
@@ -27,10 +26,6 @@ from brokerlab.workloads.event import Event
 from brokerlab.workloads.files import EventFile
 
 DEFAULT_LANES = ("kafka", "rabbitmq-quorum", "rabbitmq-keyed", "rabbitmq-stream")
-
-
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def compare(
@@ -46,7 +41,7 @@ def compare(
     out: str | os.PathLike[str] | None = None,
     kafka: str | None = None,
     rabbitmq: str | None = None,
-    progress: Say = _to_stderr,
+    progress: Say = to_stderr,
 ) -> Result:
     """Run `brokerlab compare`. Bad input raises InputError before any broker starts."""
     variants = select(scenarios, everything=all)
@@ -69,12 +64,12 @@ def compare(
 
     with ExitStack() as stack:
         try:
-            endpoints = {broker: _reached(broker, each) for broker, each in found.items() if each}
+            endpoints = {broker: lookup.reached(broker, each) for broker, each in found.items() if each}
             started = stack.enter_context(local.temporary([b for b in found if b not in endpoints], progress))
         except BaseException:
             runs.abandon(folder)
             raise
-        endpoints |= {broker: Endpoint(cluster.address, cluster.version) for broker, cluster in started.items()}
+        endpoints |= {broker: Endpoint.of(cluster) for broker, cluster in started.items()}
         shared_versions = {broker: endpoints[broker].version for broker in found}
         about = {
             "seed": seed,
@@ -114,10 +109,3 @@ def _describe(file: EventFile | None, events: Iterable[Event]) -> dict[str, Any]
         "keys": len(set(keys) - {None}),
         "keyless": keys.count(None),
     }
-
-
-def _reached(broker: Broker, endpoint: Endpoint) -> Endpoint:
-    """Fail now, and once, if a broker that is not ours is out of reach."""
-    lane = "kafka" if broker == "kafka" else "rabbitmq-quorum"
-    with Topic("brokerlab-probe", lane, kafka=endpoint.address, rabbitmq=endpoint.address) as topic:
-        return Endpoint(endpoint.address, topic.lane.broker_version() or endpoint.version)

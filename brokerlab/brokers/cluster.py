@@ -24,8 +24,11 @@ class Cluster(ABC):
     started_line: ClassVar[bytes]
     failure_clues: ClassVar[tuple[str, ...]]
 
-    def __init__(self, folder: Path, nodes: int = 1, settings: Mapping[str, object] | None = None) -> None:
-        self.folder, self.nodes, self.settings = folder, nodes, dict(settings or {})
+    def __init__(
+        self, folder: Path, nodes: int = 1, settings: Mapping[str, object] | None = None, *, for_speed: bool = False
+    ) -> None:
+        """`for_speed` runs the broker as its makers do. Without it, a quick start comes first."""
+        self.folder, self.nodes, self.settings, self.for_speed = folder, nodes, dict(settings or {}), for_speed
         self.version = ""
         self.children: dict[str, Child] = {}
         self._ports = Ports()

@@ -33,7 +33,7 @@ class KafkaInstall:
 
     def command(self, main_class: str, *options: str) -> list[str]:
         logging = f"-Dlog4j2.configurationFile={Path(__file__).with_name('log4j2.properties').as_uri()}"
-        return [str(self.java), "-XX:+UseSerialGC", logging, *options, "-cp", f"{self.libs}/*", main_class]
+        return [str(self.java), logging, *options, "-cp", f"{self.libs}/*", main_class]
 
 
 def install_kafka(say: Say) -> KafkaInstall:

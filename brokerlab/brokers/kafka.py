@@ -10,6 +10,8 @@ from brokerlab.brokers.ports import LOOPBACK
 from brokerlab.brokers.processes import Child, cause_in
 
 _INTERNAL_TOPICS = ("offsets.topic", "transaction.state.log", "share.coordinator.state.topic")
+_QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
+_FULL_SPEED = ("-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
 _QUICK = {
     # Kafka's defaults notice a dead member in 45 s and a dead broker in 9, and check retention every 5 minutes.
     "group.initial.rebalance.delay.ms": 0,
@@ -52,7 +54,7 @@ class KafkaCluster(Cluster):
             lines = (f"{name}={value}\n" for name, value in self._configuration(node).items())
             (folder / "server.properties").write_text("".join(lines))
             if not (folder / "data" / "meta.properties").exists():
-                tool = self.install.command("kafka.tools.StorageTool", "-XX:TieredStopAtLevel=1")
+                tool = self.install.command("kafka.tools.StorageTool", *_QUICK_START)
                 command = [*tool, "format", "-t", identity.read_text(), "-c", "server.properties"]
                 formatting[node] = Child(command, self.log(node), cwd=folder)
         for node, child in formatting.items():
@@ -85,7 +87,6 @@ class KafkaCluster(Cluster):
         }
 
     def _launch(self, node: int) -> Child:
-        server = self.install.command(
-            "kafka.Kafka", "-Xms256m", "-Xmx1g", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"
-        )
+        java = _FULL_SPEED if self.for_speed else _QUICK_START
+        server = self.install.command("kafka.Kafka", "-Xms256m", "-Xmx1g", *java, "-Djava.net.preferIPv4Stack=true")
         return Child([*server, "server.properties"], self.log(node), cwd=self.node_folder(node))

@@ -41,10 +41,14 @@ def temporary(
     say: Say,
     nodes: int = 1,
     settings: Mapping[Broker, Mapping[str, object]] | None = None,
+    *,
+    for_speed: bool = False,
 ) -> Iterator[dict[Broker, Cluster]]:
     """Fresh brokers, which end with the block and leave nothing but the log of a failed start."""
     with scratch_folder() as folder, ExitStack() as stack:
-        clusters = {name: KINDS[name](folder / name, nodes, (settings or {}).get(name)) for name in brokers}
+        clusters = {
+            name: KINDS[name](folder / name, nodes, (settings or {}).get(name), for_speed=for_speed) for name in brokers
+        }
         for cluster in clusters.values():
             stack.callback(cluster.close)
         try:

@@ -1,8 +1,10 @@
 """Which broker a command uses: the one named, else the environment's, else that of `brokerlab up`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from brokerlab.brokers import standing
+from brokerlab.brokers.cluster import Cluster
+from brokerlab.lanes.topic import Topic
 from brokerlab.transport.addresses import AmqpAddress, Broker, KafkaAddress, from_environment
 
 
@@ -10,15 +12,28 @@ from brokerlab.transport.addresses import AmqpAddress, Broker, KafkaAddress, fro
 class Endpoint:
     address: str = field(repr=False)
     version: str | None = None
-    """Known for a broker that brokerlab started."""
+    """Known, like the rest, for a broker that brokerlab started."""
+    nodes: int | None = None
+    pids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "Endpoint":
+        return cls(cluster.address, cluster.version, cluster.nodes, tuple(c.pid for c in cluster.children.values()))
 
 
 def find(broker: Broker, given: str | None) -> Endpoint | None:
     address = given or from_environment(broker)
     local = standing.running().get(broker)
     if local and address in (None, local.address):
-        return Endpoint(local.address, local.version)
+        return Endpoint(local.address, local.version, local.nodes, tuple(p.pid for p in local.alive().values()))
     if address:
         (KafkaAddress if broker == "kafka" else AmqpAddress).parse(address)
         return Endpoint(address)
     return None
+
+
+def reached(broker: Broker, endpoint: Endpoint) -> Endpoint:
+    """Fail now, and once, if a broker that this command did not start is out of reach."""
+    lane = "kafka" if broker == "kafka" else "rabbitmq-quorum"
+    with Topic("brokerlab-probe", lane, kafka=endpoint.address, rabbitmq=endpoint.address) as topic:
+        return replace(endpoint, version=topic.lane.broker_version() or endpoint.version)

@@ -76,7 +76,7 @@ def up(nodes: int | None, say: Say) -> dict[Broker, Standing]:
         _stop([each for name, each in _recorded().items() if name not in whole])
         with contextlib.ExitStack() as stack:
             root = folders.home() / "data" / f"{nodes}-node"
-            clusters = [KINDS[name](root / name, nodes) for name in BROKERS if name not in whole]
+            clusters = [KINDS[name](root / name, nodes, for_speed=True) for name in BROKERS if name not in whole]
             for cluster in clusters:
                 stack.callback(cluster.close)
             start_all(clusters, say)

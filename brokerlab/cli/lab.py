@@ -1,4 +1,4 @@
-"""compare, scenarios and check."""
+"""compare, bench, scenarios and check."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,13 +6,15 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Exit, Option
 
-from brokerlab import comparison
+from brokerlab import benchmarking, comparison
 from brokerlab.cli.common import Encoding, Events, HandlerSpec, Json, Kafka, Key, RabbitMQ, print_json, say
 from brokerlab.errors import InputError
-from brokerlab.reports.result import Result
-from brokerlab.reports.terminal import render
+from brokerlab.reports.result import BenchResult, Result
 from brokerlab.scenarios._catalogue import catalogue
 from brokerlab.trials.runs import check_run
+
+Lanes = Annotated[list[str] | None, Option("--lane", metavar="LANE", help="Repeat for several.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: under brokerlab-runs.")]
 
 
 def compare(
@@ -20,7 +22,7 @@ def compare(
         list[str] | None, Argument(metavar="[SCENARIO[:VARIANT]]...", help="A name, or the path of your own .py file.")
     ] = None,
     everything: Annotated[bool, Option("--all", help="Run every scenario on every lane.")] = False,
-    lanes: Annotated[list[str] | None, Option("--lane", metavar="LANE", help="Repeat for several.")] = None,
+    lanes: Lanes = None,
     events: Events = None,
     key: Key = None,
     encoding: Encoding = "utf-8",
@@ -32,7 +34,7 @@ def compare(
         ),
     ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same events.")] = 1,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: under brokerlab-runs.")] = None,
+    out: Out = None,
     kafka: Kafka = None,
     rabbitmq: RabbitMQ = None,
     as_json: Json = False,
@@ -55,9 +57,49 @@ def compare(
         rabbitmq=rabbitmq,
         progress=say,
     )
-    _show(result, as_json)
-    say(f"Saved in {result.folder}")
-    raise Exit(result.exit_status)
+    _finish(result, as_json)
+
+
+def bench(
+    lanes: Lanes = None,
+    payload: Annotated[list[int] | None, Option(metavar="BYTES", help="A value's size. Default: 100.")] = None,
+    shards: Annotated[list[int] | None, Option(metavar="N", help="Default: 6.")] = None,
+    producers: Annotated[list[int] | None, Option(metavar="N", help="Processes. Default: 1.")] = None,
+    consumers: Annotated[list[int] | None, Option(metavar="N", help="Processes. Default: 1.")] = None,
+    rates: Annotated[
+        list[int] | None, Option("--rate", metavar="N", help="Events a second, for latency. Default: 1000.")
+    ] = None,
+    nodes: Annotated[list[int] | None, Option(metavar="1|3", help="Start local clusters of this size.")] = None,
+    p99: Annotated[
+        float | None, Option("--p99", metavar="MS", help="Search for the highest rate that holds it. Default: 50.")
+    ] = None,
+    seconds: Annotated[float | None, Option(help="Of sending, in each sample. Default: 1.")] = None,
+    repeats: Annotated[int | None, Option(help="Samples for each figure. Default: 3.")] = None,
+    full: Annotated[bool, Option("--full", help="Vary the payload, shards, processes, rate and nodes.")] = False,
+    out: Out = None,
+    kafka: Kafka = None,
+    rabbitmq: RabbitMQ = None,
+    as_json: Json = False,
+) -> None:
+    """Measure throughput and latency in matched pairs. Repeat an option to vary it, one at a time."""
+    result = benchmarking.bench(
+        lanes=lanes or (),
+        payload=payload or (),
+        shards=shards or (),
+        producers=producers or (),
+        consumers=consumers or (),
+        rates=rates or (),
+        nodes=nodes or (),
+        p99=p99,
+        seconds=seconds,
+        repeats=repeats,
+        full=full,
+        out=out,
+        kafka=kafka,
+        rabbitmq=rabbitmq,
+        progress=say,
+    )
+    _finish(result, as_json)
 
 
 def check(run_dir: Path, as_json: Json = False) -> None:
@@ -86,10 +128,16 @@ def scenarios(as_json: Json = False) -> None:
     print("\n* runs in a plain `brokerlab compare`")
 
 
-def _show(result: Result, as_json: bool) -> None:
+def _finish(result: Result | BenchResult, as_json: bool) -> None:
+    _show(result, as_json)
+    say(f"Saved in {result.folder}")
+    raise Exit(result.exit_status)
+
+
+def _show(result: Result | BenchResult, as_json: bool) -> None:
     if as_json:
         print_json(result.data, 1)
     elif (console := Console()).is_terminal:
-        console.print(render(result.data), width=min(console.width, 130))
+        console.print(result.rendered(), width=min(console.width, 130))
     else:
         print(repr(result))

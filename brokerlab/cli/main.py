@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(lab.compare)
+app.command()(lab.bench)
 app.command()(lab.scenarios)
 app.command()(lab.check)
 app.command()(brokers.up)

@@ -21,6 +21,8 @@ class Promises:
     counts_deliveries: bool = False
     tells_backlog: bool = True
     replicated: bool = True
+    syncs: bool = False
+    """By default an event is on the disk, not only in the page cache, before it is confirmed."""
     supplied: str = ""
     """What brokerlab adds that the broker lacks."""
 
@@ -46,13 +48,14 @@ LANES = {
             tells_backlog=False,
         ),
         Promises("rabbitmq-classic", "rabbitmq", "rabbitmq_queues:ClassicLane", replicated=False),
-        Promises("rabbitmq-quorum", "rabbitmq", "rabbitmq_queues:QuorumLane", counts_deliveries=True),
+        Promises("rabbitmq-quorum", "rabbitmq", "rabbitmq_queues:QuorumLane", counts_deliveries=True, syncs=True),
         Promises(
             "rabbitmq-keyed",
             "rabbitmq",
             "rabbitmq_queues:KeyedLane",
             ordered=True,
             counts_deliveries=True,
+            syncs=True,
             supplied="hashes keys to queues, and spreads the queues over consumers",
         ),
         Promises(

@@ -115,6 +115,10 @@ class Lane(ABC):
     def delete(self, groups: Iterable[str]) -> None:
         """Delete the topic, and those groups with their dead letters."""
 
+    def node_count(self) -> int | None:
+        """None where the protocol does not tell."""
+        return None
+
     @abstractmethod
     def broker_version(self) -> str | None: ...
 

@@ -178,6 +178,9 @@ class KafkaLane(Lane):
             self.admin.delete_group(self.group_id(group))
         self.admin.delete_topics([self.topic, self._dead_topic, *map(self.redrive_topic, groups)])
 
+    def node_count(self) -> int:
+        return self.admin.nodes
+
     def broker_version(self) -> None:
         """Kafka's protocol does not tell it. This still proves that the broker answers."""
         self.admin.client.poll(0)

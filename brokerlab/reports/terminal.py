@@ -10,8 +10,7 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from brokerlab.reports.words import Trial, by_variant, figure, inert, listed, sentence
-from brokerlab.transport.addresses import TITLES
+from brokerlab.reports.words import Trial, by_variant, figure, inert, sentence, versions
 
 _MARKS = {
     "as-expected": ("✓ as expected", "green"),
@@ -41,8 +40,7 @@ def _grid(lanes: Sequence[str]) -> Table:
 def _parts(result: dict[str, Any]) -> Iterator[RenderableType]:
     trials = result["trials"]
     lanes = list(dict.fromkeys(trial["lane"] for trial in trials))
-    brokers = listed(f"{TITLES[name]} {version or '(version unknown)'}" for name, version in result["brokers"].items())
-    yield _text(f"{brokers}, seed {result['seed']}, {_events(result['events'])}")
+    yield _text(f"{versions(result)}, seed {result['seed']}, {_events(result['events'])}")
     last_scenario = None
     for (scenario, variant), row in by_variant(trials).items():
         yield Text()

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from brokerlab.transport.addresses import TITLES
+
 Trial = dict[str, Any]
 
 _MISHAPS = {
@@ -24,6 +26,11 @@ def inert(text: object) -> str:
 def listed(names: Iterable[str]) -> str:
     *most, last = names
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def versions(result: dict[str, Any]) -> str:
+    named = [f"{TITLES[name]} {version or '(version unknown)'}" for name, version in result["brokers"].items()]
+    return listed(named or ["No broker"])
 
 
 def by_variant(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:

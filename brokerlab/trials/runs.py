@@ -29,7 +29,7 @@ def choose_folder(out: Path | None) -> Path:
 
 
 def abandon(folder: Path) -> None:
-    """Remove the folder of a run that never began, so that the same command can be given again."""
+    """Remove what is empty. After a run that never began, the same command can then be given again."""
     for each in (folder / _TRIALS, folder):
         if not any(each.iterdir()):
             each.rmdir()
@@ -45,6 +45,7 @@ def save_about(folder: Path, about: dict[str, Any]) -> None:
 
 def save_result(folder: Path, result: dict[str, Any]) -> None:
     (folder / _RESULT).write_text(json.dumps(result, indent=1) + "\n")
+    abandon(folder)  # a benchmark has no trials
 
 
 def check_trial(folder: Path, name: str) -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""What a measurement cost in processor time and memory, and what held it back."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_SATURATED = 0.85
+
+
+def hardware() -> dict[str, Any]:
+    """Of the machine that runs the clients."""
+    described = Path("/proc/cpuinfo").read_text() if psutil.LINUX else ""
+    model = re.search(r"^model name\s*: (.+)$", described, re.MULTILINE)
+    return {
+        "processor": model[1] if model else platform.processor() or platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def _machine_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(sum(times) - times.idle - getattr(times, "iowait", 0))
+
+
+def _seconds(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return sum(process.cpu_times()[:2])
+    return 0.0
+
+
+def _memory(processes: Iterable[psutil.Process]) -> int:
+    with suppress(psutil.Error):
+        return sum(each.memory_info().rss for each in processes)
+    return 0
+
+
+class Meter:
+    """Runs from its making. With no `brokers`, they are on machines that it cannot see."""
+
+    def __init__(self, clients: Iterable[int], brokers: Sequence[int]) -> None:
+        self._sides = {"client": [*map(psutil.Process, clients)], "broker": [*map(psutil.Process, brokers)]}
+        self._before = {each: _seconds(each) for side in self._sides.values() for each in side}
+        self._machine = _machine_seconds()
+        self._peaks = dict.fromkeys(self._sides, 0)
+
+    def sample(self) -> None:
+        for name, side in self._sides.items():
+            self._peaks[name] = max(self._peaks[name], _memory(side))
+
+    def stop(self) -> None:
+        self.sample()
+        self._machine = _machine_seconds() - self._machine
+        self._used = {name: [_seconds(p) - self._before[p] for p in side] for name, side in self._sides.items()}
+
+    def cost(self, events: int) -> dict[str, float | None]:
+        cost: dict[str, float | None] = {}
+        for name, used in self._used.items():
+            cost[f"{name}_cpu_us"] = 1e6 * sum(used) / max(1, events) if used else None
+            cost[f"{name}_peak_mib"] = self._peaks[name] / 2**20 if used else None
+        return cost
+
+    def limit(self, seconds: float) -> str:
+        """A Python process can use about one core. Failing that or a full machine, the clients were waiting."""
+        if max(self._used["client"]) >= _SATURATED * seconds:
+            return "client"
+        return "machine" if self._machine >= _SATURATED * seconds * (os.cpu_count() or 1) else "broker"
