@@ -13,6 +13,7 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from fastavro.validation import ValidationError, validate
 
 from brokerlab.errors import InputError, Undecodable
+from brokerlab.schemas.shortcuts import plain_value_test, short_body_test
 from brokerlab.schemas.wellformed import body_checker
 
 SchemaSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -34,6 +35,8 @@ class _Schema:
             raise InputError(f"{origin} is not an Avro schema: {type(error).__name__}: {error}") from None
         self.header = MARKER + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
         self.check_body = body_checker(json.loads(canonical))
+        self.is_plain = plain_value_test(self.parsed)
+        self.is_short = short_body_test(json.loads(canonical))
         self.has_instants = '"timestamp-' in json.dumps(plain)
 
 
@@ -64,7 +67,12 @@ class AvroCodec:
     def encode(self, value: Any) -> bytes:
         own = self._own
         out = BytesIO()
-        out.write(own.header)
+        if own.is_plain(value):
+            try:
+                schemaless_writer(out, own.parsed, value, strict_allow_default=True)
+                return own.header + out.getvalue()
+            except (ValueError, OverflowError):  # the full check names the field
+                out = BytesIO()
         try:
             validate(value, own.parsed)  # the writer alone would store 1.9 or True as 1
             schemaless_writer(out, own.parsed, value, strict_allow_default=True)
@@ -74,22 +82,24 @@ class AvroCodec:
             raise InputError(f"the value does not fit its schema: {_culprit(value, error)}") from None
         if own.has_instants:
             _require_zones(value, own.parsed, "")
-        return out.getvalue()
+        return own.header + out.getvalue()
 
     def decode(self, body: bytes) -> Any:
         known = self._readers.get(body[:HEADER_SIZE])
         if known is None:
-            if len(body) < HEADER_SIZE or not body.startswith(MARKER):
-                raise Undecodable(f"not Avro single-object encoding: starts with {body[:4]!r}")
-            raise Undecodable(f"unknown Avro schema, with fingerprint {body[2:HEADER_SIZE].hex()}")
+            return self._decode_unlisted(body)
         writer, reader = known
         try:
-            writer.check_body(body, HEADER_SIZE)
-            source = BytesIO(body)
-            source.seek(HEADER_SIZE)
-            return schemaless_reader(source, writer.parsed, reader)
+            if not writer.is_short(body, HEADER_SIZE):
+                writer.check_body(body, HEADER_SIZE)
+            return schemaless_reader(BytesIO(body[HEADER_SIZE:]), writer.parsed, reader)
         except Exception as error:  # garbage surfaces as EOFError, IndexError, OverflowError and more
             raise Undecodable(f"malformed Avro body: {type(error).__name__}: {error}") from None
+
+    def _decode_unlisted(self, body: bytes) -> Any:
+        if len(body) < HEADER_SIZE or not body.startswith(MARKER):
+            raise Undecodable(f"not Avro single-object encoding: starts with {body[:4]!r}")
+        raise Undecodable(f"unknown Avro schema, with fingerprint {body[2:HEADER_SIZE].hex()}")
 
 
 def _culprit(value: Any, error: Exception) -> str:

@@ -27,8 +27,8 @@ class OrderEvent(TypedDict):
 
 
 class _OrderCodec(AvroCodec):
-    def decode(self, body: bytes) -> Any:
-        return carried.unwrap(body) if body.startswith(carried.envelope().header) else super().decode(body)
+    def _decode_unlisted(self, body: bytes) -> Any:
+        return carried.unwrap(body) if body.startswith(carried.envelope().header) else super()._decode_unlisted(body)
 
 
 @cache

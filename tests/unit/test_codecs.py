@@ -1,3 +1,4 @@
+import json
 import re
 from datetime import UTC, datetime
 
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 
 from brokerlab import AvroCodec, BytesCodec, InputError, JsonCodec, Undecodable, order_codec
 from brokerlab.schemas.orders import row_codec
+from brokerlab.schemas.shortcuts import short_body_test
+from brokerlab.schemas.wellformed import body_checker
 
 ORDER = {"event_id": "e", "customer": "c", "order_id": "o", "kind": "paid", "amount_cents": 5, "currency": "USD"}
 ORDER["time"] = datetime(2026, 1, 1, tzinfo=UTC)
@@ -45,6 +48,32 @@ def test_damaged_bytes_are_refused_or_are_exactly_another_value(order, data):
     except Undecodable:
         return
     assert order_codec().encode(value) == body
+
+
+kinds = st.recursive(
+    st.sampled_from(["null", "boolean", "int", "long", "float", "string", {"type": "enum", "symbols": ["a", "b"]}]),
+    lambda inner: st.one_of(
+        st.lists(inner, min_size=1, max_size=3),
+        inner.map(lambda kind: {"type": "array", "items": kind}),
+        st.lists(inner, max_size=3).map(lambda kinds: {"type": "record", "fields": [{"type": k} for k in kinds]}),
+    ),
+    max_leaves=3,
+)
+
+
+@given(kinds, st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 4, 0x7F, 0x80, 0xFF]), max_size=11), min_size=10))
+def test_the_quick_test_of_a_body_passes_only_what_the_full_check_does(kind, bodies):
+    canonical = json.loads(re.sub('"type": "', lambda at: f'"name": "N{at.start()}", {at[0]}', json.dumps(kind)))
+    is_short, check = short_body_test(canonical), body_checker(canonical)
+    for body in (bytes(each[:size]) for each in bodies for size in range(len(each) + 1)):
+        if is_short(body, 0):
+            check(body, 0)
+
+
+def test_the_usual_order_takes_the_quick_tests():
+    own = order_codec()._own
+    assert own.is_plain(ORDER)
+    assert own.is_short(order_codec().encode(ORDER), 10)
 
 
 @pytest.mark.parametrize(
