@@ -47,6 +47,8 @@ class Limits:
     """Bytes in one event: its value, key, id and headers."""
     transient: bool = False
     """Tell RabbitMQ that the records need not survive a restart."""
+    failures_only: bool = False
+    """A confirmed record need not be reported."""
 
 
 BUFFER_BYTES = 64 * 2**20

@@ -1,6 +1,8 @@
 """Sends records to one Kafka topic."""
 
+import time
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
@@ -10,6 +12,7 @@ from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, open_client, translate, wire_headers
 from brokerlab.transport.record import Record
 
+_POLL_SECONDS = 0.001
 _PERMANENT = DENIED | {
     KafkaError._UNKNOWN_PARTITION,
     KafkaError._UNKNOWN_TOPIC,
@@ -40,24 +43,19 @@ class KafkaSender:
             "allow.auto.create.topics": False,
             **(defaults or {}),
         }
-        self._client: Producer = open_client(Producer, address, settings, {"delivery.report.only.error": False})
+        fixed = {"delivery.report.only.error": limits.failures_only}
+        self._client: Producer = open_client(Producer, address, settings, fixed)
         self._client.poll(0)
+        self._poll_at, self._reporter = 0.0, self._report
 
     def offer(self, record: Record, done: Done) -> bool:
-        identity = record.id
-
-        def report(error: KafkaError | None, message: Message | None) -> None:
-            if error is None and message is not None:
-                done(Receipt(identity, "confirmed", message.partition()))
-            elif error is not None:
-                refused = error.code() in _PERMANENT
-                reason = f"{self._address}, topic {self._topic}: {error.str()}"
-                done(Receipt(identity, "refused" if refused else "unknown", None, reason, refused))
-
+        report = MethodType(self._reporter, (record.id, done))  # as a partial, at a third of the cost
         try:
-            self._client.poll(0)
+            if (now := time.monotonic()) > self._poll_at:
+                self._poll_at = now + _POLL_SECONDS
+                self._client.poll(0)
             shard = -1 if record.shard is None else record.shard
-            self._client.produce(self._topic, record.body, record.key, shard, report, headers=wire_headers(record))
+            self._client.produce(self._topic, record.body, record.key, shard, report, None, 0, wire_headers(record))
         except BufferError:
             return False
         except KafkaException as error:
@@ -65,6 +63,15 @@ class KafkaSender:
                 raise translate(self._address, "send", error.args[0]) from None
             report(error.args[0], None)
         return True
+
+    def _report(self, send: tuple[str | None, Done], error: KafkaError | None, message: Message | None) -> None:
+        identity, done = send
+        if error is not None:
+            refused = error.code() in _PERMANENT
+            reason = f"{self._address}, topic {self._topic}: {error.str()}"
+            done(Receipt(identity, "refused" if refused else "unknown", None, reason, refused))
+        elif message is not None:
+            done(Receipt(identity, "confirmed", message.partition()))
 
     def wait(self) -> None:
         self._client.poll(0.05)

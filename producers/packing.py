@@ -26,11 +26,13 @@ class Packer:
     ) -> Record:
         if id is None:
             id = f"{self._prefix}-{next(self._counter)}"
+        elif type(id) is str and id.isascii() and 0 < len(id) <= MAX_NAME_BYTES:
+            pass
         elif not 0 < len(_utf8(id, "id")) <= MAX_NAME_BYTES:
             raise InputError(f"the id must have 1 to {MAX_NAME_BYTES} bytes")
-        key_bytes = None if key is None else _utf8(key, "key")
-        envelope = len(key_bytes or b"")
-        for name, content in (headers or {}).items():
+        key_bytes = key.encode() if type(key) is str and key.isascii() else None if key is None else _utf8(key, "key")
+        envelope = len(key_bytes) if key_bytes else 0
+        for name, content in headers.items() if headers else ():
             if not 0 < len(_utf8(name, "name of a header")) <= MAX_NAME_BYTES:
                 raise InputError(f"the name of a header must have 1 to {MAX_NAME_BYTES} bytes")
             if name.startswith("brokerlab-") or name in ("CC", "BCC"):

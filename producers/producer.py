@@ -17,7 +17,7 @@ class Producer:
     def __init__(self, sender: Sender, packer: Packer, on_receipt: Done | None = None) -> None:
         self._sender, self._packer, self._on_receipt = sender, packer, on_receipt
         self._failed: deque[Receipt] = deque()
-        self._closed = False
+        self._closed, self._on_end = False, self._done
 
     def __enter__(self) -> Self:
         return self
@@ -46,8 +46,8 @@ class Producer:
         while True:
             if self._failed:
                 self._raise_failures()
-            if self._sender.offer(record, self._done):
-                return str(record.id)
+            if self._sender.offer(record, self._on_end):
+                return record.id or ""
             if not wait:
                 raise BufferFull("the send buffer is full")
             self._sender.wait()

@@ -36,7 +36,6 @@ class _Send:
     exchange: str
     routing_key: str
     shard: int
-    properties: Any
     published: bool = False
     returned: bool = False
 
@@ -47,7 +46,8 @@ class RabbitSender:
     def __init__(self, address: AmqpAddress, route: Route, limits: Limits, *, ordered: bool) -> None:
         self._address, self._route, self._limits, self._ordered = address, route, limits, ordered
         self._mode = TRANSIENT if limits.transient else PERSISTENT
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._open: OrderedDict[_Send, None] = OrderedDict()  # every send that has not ended, oldest first
         self._by_key: dict[bytes, deque[_Send]] = {}
         self._ready: deque[_Send] = deque()
@@ -62,12 +62,13 @@ class RabbitSender:
         self._keeper.start()
 
     def offer(self, record: Record, done: Done) -> bool:
-        with self._changed:
+        with self._lock:
             if len(self._open) >= self._limits.buffer or self._bytes >= BUFFER_BYTES:
                 self._expire()
                 return False
             deadline = time.monotonic() + self._limits.timeout
-            send = _Send(record, done, deadline, *self._route(record), properties_of(record, self._mode))
+            exchange, routing_key, shard = self._route(record)
+            send = _Send(record, done, deadline, exchange, routing_key, shard)
             self._open[send] = None
             self._bytes += len(record.body or b"")
             if self._ordered and record.key is not None:
@@ -76,7 +77,8 @@ class RabbitSender:
                 if len(queue) > 1:
                     return True
             self._ready.append(send)
-            self._schedule_pump()
+            if not self._pump_due:
+                self._schedule_pump()
         return True
 
     def wait(self) -> None:
@@ -148,20 +150,22 @@ class RabbitSender:
             self._pump_due = False
             if time.monotonic() < self._paused_until or not channel.raw.is_open:
                 return
-            publish = channel.raw.basic_publish
+            publish, mode = channel.raw.basic_publish, self._mode
+            to_accepted = time.time() - time.monotonic() - self._limits.timeout
             while self._ready and len(self._flying) < IN_FLIGHT:
                 send = self._ready.popleft()
                 if send in self._open:
                     send.published, send.returned = True, False
                     self._last_tag += 1
                     self._flying[self._last_tag] = send
-                    publish(send.exchange, send.routing_key, send.record.body or b"", send.properties, True)
+                    properties = properties_of(send.record, mode, send.deadline + to_accepted)
+                    publish(send.exchange, send.routing_key, send.record.body or b"", properties, True)
 
     def _on_return(self, _: object, method: Any, properties: Any, body: bytes) -> None:
         with self._changed:
             for send in self._flying.values():
                 same_way = (send.exchange, send.routing_key) == (method.exchange, method.routing_key)
-                if same_way and not send.returned and send.properties.message_id == properties.message_id:
+                if same_way and not send.returned and send.record.id == properties.message_id:
                     send.returned = True
                     return
 
@@ -219,4 +223,5 @@ class RabbitSender:
                 self._ready.append(queue[0])
             else:
                 del self._by_key[record.key]
-        send.done(Receipt(record.id, outcome, send.shard, reason, permanent))
+        if outcome != "confirmed" or not self._limits.failures_only:
+            send.done(Receipt(record.id, outcome, send.shard, reason, permanent))

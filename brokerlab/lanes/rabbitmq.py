@@ -88,6 +88,8 @@ class RabbitLane(Lane):
         turns = itertools.count(random.randrange(shards))
 
         def route(record: Record) -> tuple[str, str, int]:
+            if shards == 1:
+                return exchanges[0], "", 0
             shard = next(turns) % shards if record.key is None else murmur2(record.key, shards)
             return exchanges[shard], "", shard
 
@@ -158,7 +160,7 @@ class RabbitLane(Lane):
 
 def record_of(properties: Any, body: bytes) -> Record:
     identity, key, headers = identify(properties)
-    return Record(identity, key, body, headers, None, properties)
+    return Record(identity, key, body, list(headers.items()), None, properties)
 
 
 def _mark(letter: DeadLetter) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pika import BasicProperties
 
-from brokerlab.transport.record import PRIORITY_HEADER, Headers, Record
+from brokerlab.transport.record import PRIORITY_HEADER, Record
 
 KEY_HEADER = "brokerlab-key"
 TIME_HEADER = "brokerlab-time"
@@ -16,14 +16,15 @@ TRANSIENT, PERSISTENT = 1, 2
 _NOT_COPIED = {"x-delivery-count", "x-acquired-count", "x-stream-offset", "CC", "BCC"}
 
 
-def properties_of(record: Record, mode: int = PERSISTENT) -> BasicProperties:
-    headers: dict[str, Any] = {TIME_HEADER: time.time_ns() // 1_000_000}
+def properties_of(record: Record, mode: int = PERSISTENT, sent: float | None = None) -> BasicProperties:
+    headers: dict[str, Any] = {TIME_HEADER: int((sent or time.time()) * 1000)}
     if record.key is not None:
         try:
             headers[KEY_HEADER] = record.key.decode()
         except UnicodeDecodeError:
             headers[KEY_HEADER] = record.key
-    headers.update(record.headers)
+    if record.headers:
+        headers.update(record.headers)
     if record.properties is None:
         priority = int(headers[PRIORITY_HEADER]) if PRIORITY_HEADER in headers else None
         return BasicProperties(delivery_mode=mode, message_id=record.id, priority=priority, headers=headers)
@@ -35,13 +36,15 @@ def properties_of(record: Record, mode: int = PERSISTENT) -> BasicProperties:
     return properties
 
 
-def identify(properties: BasicProperties) -> tuple[str | None, bytes | None, Headers]:
-    """The event's id, its key and its other headers."""
-    headers = dict(properties.headers or ())
+def identify(properties: BasicProperties) -> tuple[str | None, bytes | None, dict[str, Any]]:
+    """The event's id, its key and its other headers. The key is taken out of `properties`."""
+    headers: dict[Any, Any] = properties.headers or {}
     key = headers.pop(KEY_HEADER, None)
-    if not isinstance(key, bytes | None):
+    if type(key) is str:
+        key = key.encode()
+    elif key is not None and not isinstance(key, bytes):
         key = str(key).encode()
     identity: Any = properties.message_id or None
     if isinstance(identity, bytes):
         identity = identity.decode(errors="backslashreplace")
-    return identity, key, list(headers.items())
+    return identity, key, headers

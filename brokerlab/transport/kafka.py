@@ -78,6 +78,8 @@ def translate(address: KafkaAddress, doing: str, error: KafkaError) -> BrokerErr
 
 
 def wire_headers(record: Record) -> list[tuple[str, Any]]:
+    if not record.headers and record.id is not None:
+        return [(ID_HEADER, record.id)]
     return list(record.headers) if record.id is None else [(ID_HEADER, record.id), *record.headers]
 
 
