@@ -1,14 +1,13 @@
-"""What the RabbitMQ sources share: a connection that comes back, and the mail from its thread."""
+"""What the RabbitMQ sources share: a connection that comes back, and the mail that it brings."""
 
 import logging
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement
-from brokerlab.consumers.subscription import Arrival, Subscription
+from brokerlab.consumers.contract import Delivery, Release, Settlement, by_feed
+from brokerlab.consumers.subscription import Subscription
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Link
@@ -24,17 +23,16 @@ class AmqpSource(ABC):
         self._link: Link | None = None
         self._node = 0
         self._subscriptions: set[Subscription] = set()
-        self._mail: deque[Arrival] = deque()
-        self._stirred = threading.Event()
+        self._stirred = False
         self._trouble = ""
 
     @abstractmethod
     def _join(self) -> None:
         """Subscribe on a new connection, forgetting the last."""
 
-    @abstractmethod
-    def _read(self, subscription: Subscription, tag: int, properties: Any, body: bytes) -> Delivery | None:
-        """Take one message, and return its delivery if it is an event to handle."""
+    def _sift(self, subscription: Subscription, arrivals: list[Delivery]) -> list[Delivery]:
+        """Take some messages, and return those that are events to handle."""
+        return arrivals
 
     @abstractmethod
     def _tend(self) -> None:
@@ -54,27 +52,26 @@ class AmqpSource(ABC):
         try:
             if self._link is None:
                 self._connect()
-            if not self._mail:
-                self._stirred.wait(timeout)
-            self._stirred.clear()
+            assert self._link
+            self._link.drive(timeout, lambda: not self._stirred and not any(e.mail for e in self._subscriptions))
+            self._stirred = False
             for subscription in self._subscriptions:
                 if subscription.channel.error:
                     raise subscription.channel.error
             self._tend()
-            mail, deliveries = self._mail, []
-            for _ in range(len(mail)):
-                arrival = mail.popleft()
-                if not arrival[0].closed and (delivery := self._read(*arrival)):
-                    deliveries.append(delivery)
+            deliveries = []
+            for subscription in list(self._subscriptions):
+                if arrivals := subscription.collect():
+                    deliveries += self._sift(subscription, arrivals)
         except BrokerError as error:
             self._give_up_connection(error)
             time.sleep(0.2)
             return []
         return deliveries
 
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        assert isinstance(delivery.feed, Subscription)
-        delivery.feed.settle(delivery.token, settlement)
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        for subscription, run in by_feed(deliveries):
+            subscription.settle([each.token for each in run], settlement)
 
     def commit(self, *, wait: bool) -> None:
         for subscription in self._subscriptions:
@@ -88,13 +85,19 @@ class AmqpSource(ABC):
 
     def caught_up(self) -> bool:
         try:
-            return self._link is not None and self._drained(self._link) and not self._mail
+            return (
+                self._link is not None
+                and self._drained(self._link)
+                and not any(each.mail for each in self._subscriptions)
+            )
         except BrokerError:
             return False
 
     def wake(self) -> None:
-        if not self._stirred.is_set():
-            self._stirred.set()
+        if not self._stirred:
+            self._stirred = True
+            if link := self._link:
+                link.soon(lambda: None)
 
     def close(self) -> None:
         for subscription in self._subscriptions:
@@ -105,17 +108,13 @@ class AmqpSource(ABC):
     def _subscribe(self, queue: str, shard: int, prefetch: int, **arguments: Any) -> Subscription:
         assert self._link
         named = {f"x-{name.replace('_', '-')}": value for name, value in arguments.items()}
-        subscription = Subscription(self._link, queue, shard, self._arrive, prefetch, named, automatic=self._automatic)
+        subscription = Subscription(self._link, queue, shard, prefetch, named, automatic=self._automatic)
         self._subscriptions.add(subscription)
         return subscription
 
     def _unsubscribe(self, subscription: Subscription) -> None:
         self._subscriptions.remove(subscription)
         subscription.close()
-
-    def _arrive(self, arrival: Arrival) -> None:
-        self._mail.append(arrival)
-        self.wake()
 
     def _connect(self) -> None:
         self._link = Link.connect(self._address, self._node)
@@ -134,4 +133,4 @@ class AmqpSource(ABC):
         self._subscriptions = set()
         if self._link:
             self._link.close()
-        self._link, self._mail = None, deque()
+        self._link = None

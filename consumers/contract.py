@@ -1,7 +1,9 @@
 """What a handler sees, and what the loop needs from a broker."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Literal, Protocol
 
 from brokerlab.transport.record import Record
@@ -29,6 +31,25 @@ class DoNotRetry(Exception):
     """Raise this from a handler to send the event straight to the dead letters."""
 
 
+@dataclass(frozen=True)
+class Failure:
+    error_type: str
+    message: str
+    trace: str
+    attempts: int
+
+
+@dataclass(slots=True)
+class Trouble:
+    """What the loop knows of an event that has failed, or may have killed a process."""
+
+    solo: bool = False
+    """Nothing else may run beside it, so that a crash can be pinned on it."""
+    attempt: int = 1
+    failure: Failure | None = None
+    """Set once only its dead letter remains to be written."""
+
+
 @dataclass(slots=True, eq=False)
 class Delivery(Record):
     offset: int | None = None
@@ -40,6 +61,13 @@ class Delivery(Record):
     """How often the broker took it back unsettled, where the broker counts that."""
     last_chance: bool = False
     """The broker drops it if it comes back once more."""
+    trouble: Trouble | None = None
+    """With any, it runs in a turn of its own."""
+
+
+def by_feed(deliveries: Sequence[Delivery]) -> Iterator[tuple[Any, list[Delivery]]]:
+    """Each unbroken run of one feed, so that work is done once for the run."""
+    return ((feed, list(run)) for feed, run in groupby(deliveries, attrgetter("feed")))
 
 
 Settlement = Literal["done", "retry"]
@@ -50,7 +78,7 @@ Release = Callable[[Collection[Hashable]], None]
 
 
 class Source(Protocol):
-    """One group member's connection. One thread makes every call but `wake`."""
+    """One group member's connection. No two calls overlap, but for `wake`."""
 
     can_requeue: bool
 
@@ -60,8 +88,8 @@ class Source(Protocol):
     def poll(self, timeout: float) -> list[Delivery]:
         """New deliveries, in order within each feed. Unsettled ones never exceed the prefetch."""
 
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        """Note how a delivery ended. The broker hears of it at a later `commit`."""
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        """Note how deliveries ended. The broker hears of it at a later `commit`."""
 
     def commit(self, *, wait: bool) -> None:
         """Pass on settlements: at the source's own pace, or with `wait` now and until the broker has them.
@@ -80,14 +108,6 @@ class Source(Protocol):
 
     def close(self) -> None:
         """Commit and leave. Unsettled deliveries go to other members."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    error_type: str
-    message: str
-    trace: str
-    attempts: int
 
 
 class DeadLetterWriter(Protocol):

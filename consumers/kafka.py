@@ -3,22 +3,26 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement
+from brokerlab.consumers.contract import Delivery, Release, Settlement, by_feed
 from brokerlab.consumers.progress import Progress
+from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import KafkaAddress
-from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, identify, open_client, translate
+from brokerlab.transport.kafka import DENIED, ID_HEADER, REQUEST_SECONDS, identify, open_client, translate
 
 Feed = tuple[str | None, int | None]
 
 COMMIT_SECONDS = 0.1
-_QUEUE = 500
+_QUEUE = 1000
 _PAUSE_AFTER_SECONDS = 0.2
-_GATHER_SECONDS = 0.02
 
 log = logging.getLogger("brokerlab")
 
@@ -30,15 +34,37 @@ def delivery_of(message: Message, topic: str) -> Delivery:
     return Delivery(identity, message.key(), message.value(), headers, shard, None, offset, (source, shard), message)
 
 
+def _deliveries(messages: Sequence[Any], offsets: Sequence[int], feed: Feed, topic: str) -> list[Delivery]:
+    """The same as `delivery_of`, and quicker for the usual event, whose one header is its id."""
+    if feed[0] != topic:
+        return [delivery_of(message, topic) for message in messages]
+    deliveries, shard = [], feed[1]
+    for message, offset in zip(messages, offsets, strict=True):
+        try:
+            ((name, identity),) = message.headers()
+            if name == ID_HEADER and (identity := identity.decode()):
+                message.set_headers(None)  # two objects fewer for the garbage collector to visit
+                key, body = message.key(), message.value()
+                deliveries.append(Delivery(identity, key, body, (), shard, None, offset, feed, message))
+                continue
+        except (AttributeError, TypeError, ValueError, SystemError):
+            pass
+        deliveries.append(delivery_of(message, topic))
+    return deliveries
+
+
 @dataclass
 class _Partition:
     progress: Progress
     committed: tuple[int, str] | None
-    fetched: deque[Message] = field(default_factory=deque)
+    """What the broker is known to hold."""
+    sent: tuple[int, str] | None
+    fetched: list[Message] = field(default_factory=list)
     """Taken from the client, and waiting for room in the prefetch."""
     full_since: float | None = None
     paused: bool = False
-    at_end: bool = False
+    end: int | None = None
+    """Where the log ends, if nothing has come since the client said so."""
 
 
 class KafkaSource:
@@ -52,8 +78,10 @@ class KafkaSource:
         self._address, self._topic, self._redrive, self._prefetch = address, topic, redrive, prefetch
         self._group_id, self._automatic = group_id, automatic
         self._partitions: dict[Feed, _Partition] = {}
+        self._gained: set[Feed] = set()
         self._settled = threading.Event()
-        self._committed_at = 0.0
+        self._commit_at, self._sending = 0.0, False
+        self._denied: BrokerError | None = None
         self._joined_at: float | None = None
         self._client: Consumer | None = None
 
@@ -80,6 +108,7 @@ class KafkaSource:
             "enable.auto.commit": self._automatic,
             "enable.auto.offset.store": self._automatic,
             "enable.partition.eof": True,
+            "on_commit": self._on_commit,
         }
         self._client = open_client(Consumer, self._address, defaults, fixed)
         self._client.subscribe([self._topic, self._redrive], self._on_assign, self._on_revoke, self._on_lost)
@@ -91,44 +120,62 @@ class KafkaSource:
         if room := self._regulate(self._client):
             if any(partition.fetched for partition in self._partitions.values()):
                 timeout = min(timeout, 0.002)  # the client cannot be woken when a settlement makes room
-            poll = self._client.poll
-            message = poll(0 if ready else timeout)
-            until = time.monotonic() + _GATHER_SECONDS
-            while message is not None:
-                self._take(message)
-                room -= 1
-                message = poll(0) if room and time.monotonic() < until else None
+            self._gained.clear()
+            messages = self._client.consume(room, 0)
+            if not messages and not ready and (message := self._client.poll(timeout)) is not None:
+                messages = [message]
+            self._take(self._client, messages)
         elif not ready:
             self._settled.wait(timeout)
         return self._hand_out()
 
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        message = delivery.token
-        self._partitions[message.topic(), message.partition()].progress.settle(message.offset())
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        for feed, run in by_feed(deliveries):
+            offsets: Any = map(Message.offset, map(attrgetter("token"), run))
+            self._partitions[feed].progress.settle(offsets)
 
     def commit(self, *, wait: bool) -> None:
-        if self._automatic or not self._client or (not wait and time.monotonic() - self._committed_at < COMMIT_SECONDS):
+        if self._automatic or not self._client or (not wait and (self._sending or time.monotonic() < self._commit_at)):
             return
+        self._commit_at = time.monotonic() + COMMIT_SECONDS
         due = {
             feed: checkpoint
             for feed, partition in self._partitions.items()
-            if (checkpoint := partition.progress.checkpoint()) and checkpoint != partition.committed
+            if (checkpoint := partition.progress.checkpoint())
+            and checkpoint != (partition.committed if wait else partition.sent)
         }
-        if not due:
-            return
         offsets = [TopicPartition(str(t), p or 0, offset, note) for (t, p), (offset, note) in due.items()]
+        for feed, checkpoint in due.items():
+            self._partitions[feed].sent, self._partitions[feed].committed = checkpoint, None
         try:
-            for result in self._client.commit(offsets=offsets, asynchronous=False):
-                if result.error:
-                    raise KafkaException(result.error)
-                feed = (result.topic, result.partition)
-                self._partitions[feed].committed = due[feed]
+            if due and wait:
+                if self._judge_commit(None, self._client.commit(offsets=offsets, asynchronous=False), logging.WARNING):
+                    for feed, checkpoint in due.items():
+                        self._partitions[feed].committed = checkpoint
+            elif due:
+                self._client.commit(offsets=offsets, asynchronous=True)
+                self._sending = True
         except KafkaException as failure:
-            error = translate(self._address, "commit", failure.args[0])
-            if failure.args[0].code() in DENIED:
-                raise error from None
-            log.log(logging.WARNING if wait else logging.INFO, "%s; events may repeat", error)
-        self._committed_at = time.monotonic()
+            self._judge_commit(failure.args[0], [], logging.WARNING if wait else logging.INFO)
+        if self._denied:
+            raise self._denied
+
+    def _on_commit(self, error: KafkaError | None, results: list[TopicPartition]) -> None:
+        self._sending = False
+        if not self._automatic:
+            self._judge_commit(error, results, logging.INFO)
+
+    def _judge_commit(self, error: KafkaError | None, results: list[TopicPartition], level: int) -> bool:
+        cause = error or next((each.error for each in results if each.error), None)
+        if cause is None:
+            return True
+        for partition in self._partitions.values():
+            partition.sent = None
+        if cause.code() in DENIED:
+            self._denied = translate(self._address, "commit", cause)
+        else:
+            log.log(level, "%s; events may repeat", translate(self._address, "commit", cause))
+        return False
 
     def shards(self) -> frozenset[int]:
         return frozenset(shard or 0 for topic, shard in self._partitions if topic == self._topic)
@@ -138,7 +185,7 @@ class KafkaSource:
             return False
         if not self._partitions:  # KIP-848 starts a member with nothing, and hands partitions over later
             return time.monotonic() - self._joined_at > REQUEST_SECONDS
-        return all(partition.at_end and not partition.fetched for partition in self._partitions.values())
+        return all(partition.end is not None and not partition.fetched for partition in self._partitions.values())
 
     def wake(self) -> None:
         if not self._settled.is_set():
@@ -152,29 +199,48 @@ class KafkaSource:
                 self._partitions.clear()
                 self._client.close()
 
-    def _take(self, message: Message) -> None:
-        error = message.error()
-        if error is None or error.code() == KafkaError._PARTITION_EOF:
-            if (partition := self._partitions.get((message.topic(), message.partition()))) is not None:
-                partition.fetched.append(message)
-                partition.at_end = error is not None
-        elif error.fatal() or error.code() in DENIED or error.code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
+    def _take(self, client: Consumer, messages: list[Message]) -> None:
+        errors = map(id, map(Message.error, messages))  # the client's errors cannot be compared with None
+        kinds = zip(map(Message.topic, messages), map(Message.partition, messages), errors, strict=True)
+        start, doubtful = 0, set()
+        for (topic, shard, _), alike in groupby(kinds):
+            run = messages[start : (start := start + len(list(alike)))]
+            partition, error = self._partitions.get((topic, shard)), run[0].error()
+            if error is not None and error.code() != KafkaError._PARTITION_EOF:
+                self._report(error)
+            elif (topic, shard) in self._gained and len(messages) > 1:
+                doubtful.add((topic, shard))
+            elif partition is not None and error is not None:
+                partition.end = run[-1].offset()
+            elif partition is not None:
+                partition.fetched += run
+                partition.end = None
+        for topic, shard in doubtful & self._partitions.keys():
+            # The batch spans a rebalance, so these may have been read before it. They are read again.
+            committed = self._partitions[topic, shard].committed
+            with suppress(KafkaException):  # its fetching has not begun
+                client.seek(TopicPartition(str(topic), shard or 0, committed[0] if committed else OFFSET_BEGINNING))
+
+    def _report(self, error: KafkaError) -> None:
+        if error.fatal() or error.code() in DENIED or error.code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
             raise translate(self._address, f"read {self._topic}", error)
-        else:
-            log.warning("%s: %s", self._address, error.str())
+        log.warning("%s: %s", self._address, error.str())
 
     def _hand_out(self) -> list[Delivery]:
         deliveries = []
-        for partition in self._partitions.values():
+        for feed, partition in self._partitions.items():
             fetched, progress = partition.fetched, partition.progress
-            room = self._prefetch - len(progress)
-            while fetched and room > 0:
-                message = fetched.popleft()
-                if message.error():
-                    progress.reach(message.offset() or 0)
-                elif progress.deliver(message.offset() or 0):
-                    deliveries.append(delivery_of(message, self._topic))
-                    room -= 1
+            while fetched and (room := self._prefetch - len(progress)) > 0:
+                messages = fetched[:room]
+                del fetched[:room]
+                offsets: list[Any] = [*map(Message.offset, messages)]
+                if progress.deliver_all(offsets):
+                    deliveries += _deliveries(messages, offsets, feed, self._topic)
+                else:
+                    pairs = zip(messages, offsets, strict=True)
+                    deliveries += [delivery_of(each, self._topic) for each, offset in pairs if progress.deliver(offset)]
+            if not fetched and partition.end is not None:
+                progress.reach(partition.end)
         return deliveries
 
     def _regulate(self, client: Consumer) -> int:
@@ -206,7 +272,8 @@ class KafkaSource:
             stored = assigned
         for each in stored:
             committed = (each.offset, each.metadata or "") if each.offset >= 0 else None
-            self._partitions[each.topic, each.partition] = _Partition(Progress(*committed or ()), committed)
+            self._partitions[each.topic, each.partition] = _Partition(Progress(*committed or ()), committed, committed)
+            self._gained.add((each.topic, each.partition))
         self._joined_at = time.monotonic()
 
     def _on_revoke(self, client: Consumer, revoked: list[TopicPartition], *, lost: bool = False) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from confluent_kafka import AcknowledgeType, KafkaException, ShareConsumer
@@ -76,15 +77,14 @@ class ShareSource:
             self._settled.wait(min(timeout, 0.005))
         return deliveries
 
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
         self._quiet_at = time.monotonic() + _QUIET_SECONDS
-        if self._automatic:
-            return
-        member = self._members[delivery.token.topic()]
         verdict = AcknowledgeType.ACCEPT if settlement == "done" else AcknowledgeType.RELEASE
-        member.client.acknowledge(delivery.token, verdict)
-        member.held.remove(delivery)
-        member.unsent = True
+        for delivery in () if self._automatic else deliveries:
+            member = self._members[delivery.token.topic()]
+            member.client.acknowledge(delivery.token, verdict)
+            member.held.remove(delivery)
+            member.unsent = True
 
     def commit(self, *, wait: bool) -> None:
         for member in self._members.values():

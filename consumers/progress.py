@@ -3,6 +3,7 @@
 import base64
 import zlib
 from collections import deque
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 
 _NOTE_PREFIX = "brokerlab/1:"
@@ -44,14 +45,23 @@ class Progress:
         self._open.add(offset)
         return True
 
+    def deliver_all(self, offsets: list[int]) -> bool:
+        """The same for an unbroken run of new offsets. False means that they are not one, and nothing was noted."""
+        first, end = offsets[0], offsets[0] + len(offsets)
+        if self._owed or first < max(self._cursor or 0, self._done_below) or offsets != [*range(first, end)]:
+            return False
+        self._open.update(offsets)
+        self._cursor = end
+        return True
+
     def reach(self, offset: int) -> None:
         """The log has no more events below this offset."""
         if self._cursor is None or offset > self._cursor:
             self._cursor = offset
             self._forget_owed_below(offset)
 
-    def settle(self, offset: int) -> None:
-        self._open.discard(offset)
+    def settle(self, offsets: Iterable[int]) -> None:
+        self._open.difference_update(offsets)
 
     def checkpoint(self) -> tuple[int, str] | None:
         """The position to commit, which is the next offset to read, and its note."""

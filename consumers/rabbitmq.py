@@ -1,14 +1,17 @@
 """A consumer of RabbitMQ queues: competing on one, or owning some of a set of single-active ones."""
 
+import time
 from collections.abc import Sequence
-from typing import Any
 
 from brokerlab.consumers.amqp_source import AmqpSource
 from brokerlab.consumers.claims import Claims
-from brokerlab.consumers.contract import Delivery
+from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.consumers.subscription import Subscription
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Link
+
+QUICK_PREFETCH = 2000
+_QUICK_RATE, _SLOW_RATE, _GAUGE_SECONDS = 2000, 500, 0.02
 
 
 class QueueSource(AmqpSource):
@@ -38,9 +41,6 @@ class QueueSource(AmqpSource):
         arguments = {"priority": self._claims.mine[shard]} if self._claims else {}
         self._subscribe(self._queues[shard], shard, self._prefetch, **arguments)
 
-    def _read(self, subscription: Subscription, tag: int, properties: Any, body: bytes) -> Delivery:
-        return subscription.delivery(tag, properties, body)
-
     def _tend(self) -> None:
         if self._claims and (lost := self._claims.outranked()):
             held = {each for each in self._subscriptions if each.shard in lost and len(each)}
@@ -52,3 +52,33 @@ class QueueSource(AmqpSource):
     def _drained(self, link: Link) -> bool:
         with link.channel() as channel:
             return not any(channel.call("queue_declare", q, passive=True).message_count for q in self._queues)
+
+
+class GearedSource(QueueSource):
+    """Competes on one queue. A small prefetch shares slow work fairly, and would starve a quick handler.
+
+    So the prefetch rises while the handler is quick, and falls again when it is slow.
+    """
+
+    def __init__(self, address: AmqpAddress, queue: str, prefetch: int) -> None:
+        super().__init__(address, [queue], prefetch, None, automatic=False)
+        self._rate, self._settled, self._gauged_at = 0.0, 0, time.monotonic()
+
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        super().settle(deliveries, settlement)
+        self._settled += len(deliveries)
+
+    def commit(self, *, wait: bool) -> None:
+        if (seconds := time.monotonic() - self._gauged_at) > _GAUGE_SECONDS:
+            self._rate, self._settled, self._gauged_at = self._settled / seconds, 0, self._gauged_at + seconds
+        if wait or not any(self._rising(each) for each in self._subscriptions):  # acks wait until it is saturated
+            super().commit(wait=wait)
+
+    def _rising(self, subscription: Subscription) -> bool:
+        return self._rate > _QUICK_RATE and subscription.prefetch < QUICK_PREFETCH and subscription.may_change
+
+    def _tend(self) -> None:
+        for each in self._subscriptions:
+            falling = self._rate < _SLOW_RATE and each.prefetch > self._prefetch and each.may_change
+            if (falling or self._rising(each)) and each.saturated:
+                each.change_prefetch(self._prefetch if falling else QUICK_PREFETCH)

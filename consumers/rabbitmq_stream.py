@@ -4,13 +4,12 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from brokerlab.consumers import checkpoints
 from brokerlab.consumers.amqp_source import AmqpSource
 from brokerlab.consumers.checkpoints import Checkpoint
 from brokerlab.consumers.claims import Claims
-from brokerlab.consumers.contract import Delivery, Settlement
+from brokerlab.consumers.contract import Delivery, Settlement, by_feed
 from brokerlab.consumers.progress import Progress
 from brokerlab.consumers.subscription import Subscription
 from brokerlab.errors import BrokerError
@@ -57,11 +56,11 @@ class StreamSource(AmqpSource):
         self._topic, self._names, self._prefetch, self._claims = topic, names, prefetch, claims
         self._shards: dict[int, _Shard] = {}
 
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        super().settle(delivery, settlement)  # on a stream this only makes room for more
-        progress = self._shards[delivery.shard or 0].progress
-        if delivery.offset is not None and progress is not None:
-            progress.settle(delivery.offset)
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        super().settle(deliveries, settlement)  # on a stream this only makes room for more
+        for reader, run in by_feed(deliveries):
+            if (progress := self._shards[reader.shard].progress) is not None:
+                progress.settle([each.offset for each in run if each.offset is not None])
 
     def commit(self, *, wait: bool) -> None:
         super().commit(wait=False)
@@ -95,28 +94,30 @@ class StreamSource(AmqpSource):
         name = self._names[number].checkpoints
         self._shards[number] = _Shard(number, self._subscribe(name, number, 0, priority=self._claims.mine[number]))
 
-    def _read(self, subscription: Subscription, tag: int, properties: Any, body: bytes) -> Delivery | None:
+    def _sift(self, subscription: Subscription, arrivals: list[Delivery]) -> list[Delivery]:
         shard = self._shards[subscription.shard]
-        delivery = subscription.delivery(tag, properties, body)
         if subscription is shard.tokens:
-            self._take_token(shard, tag, Checkpoint.parse(body))
-            return None
-        delivery.returns = 0
-        if subscription is shard.readers[0] and shard.progress is not None:
-            delivery.offset = offset = properties.headers[OFFSET_HEADER]
-            delivery.id = delivery.id or f"{self._topic}:{shard.number}:{offset}"
-            if not shard.progress.deliver(offset):
-                subscription.settle(tag, "done")
-                return None
-        return delivery
+            for each in arrivals:
+                self._take_token(shard, each.token, Checkpoint.parse(each.body or b""))
+            return []
+        deliveries, progress = [], shard.progress if subscription is shard.readers[0] else None
+        for delivery in arrivals:
+            delivery.returns = 0
+            if progress is not None:
+                delivery.offset = offset = delivery.properties.headers[OFFSET_HEADER]
+                delivery.id = delivery.id or f"{self._topic}:{shard.number}:{offset}"
+                if not progress.deliver(offset):
+                    subscription.settle([delivery.token], "done")
+                    continue
+            deliveries.append(delivery)
+        return deliveries
 
     def _take_token(self, shard: _Shard, tag: int, token: Checkpoint) -> None:
         shard.best = max(shard.best, token)
         if token.nonce == shard.awaited:  # every earlier checkpoint has now been seen
             shard.awaited = None
             if token >= shard.best:
-                for older in shard.held:
-                    shard.tokens.settle(older, "done")
+                shard.tokens.settle(shard.held, "done")
                 shard.held.clear()
             if shard.progress is None:
                 self._own(shard)
@@ -164,7 +165,7 @@ class StreamSource(AmqpSource):
         for number, shard in self._shards.items():
             age = time.monotonic() - shard.written_at
             if shard.awaited:
-                if age > _ECHO_SECONDS and all(mail[0] is not shard.tokens for mail in list(self._mail)):
+                if age > _ECHO_SECONDS and not shard.tokens.mail:
                     leaving.add(number)
             elif shard.progress is not None and age > COMMIT_SECONDS and number not in leaving:
                 if news := self._news(shard):

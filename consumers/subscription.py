@@ -1,17 +1,14 @@
 """One AMQP consumer on a channel of its own, with its acknowledgements batched."""
 
 import contextlib
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.errors import BrokerError
 from brokerlab.transport.amqp import Link
 from brokerlab.transport.amqp_messages import identify
-
-Arrival = tuple["Subscription", int, Any, bytes]
-"""A subscription, and a message's delivery tag, properties and body."""
 
 
 class Subscription:
@@ -20,56 +17,59 @@ class Subscription:
         link: Link,
         queue: str,
         shard: int,
-        arrive: Callable[[Arrival], None],
         prefetch: int,
         arguments: dict[str, Any],
         *,
         automatic: bool,
     ) -> None:
-        self.queue, self.shard, self._automatic = queue, shard, automatic
+        self.queue, self.shard, self.prefetch, self._automatic = queue, shard, prefetch, automatic
         self.closed = False
+        self.mail: list[Delivery] = []
+        self._changed_at = 0
+        self._arguments = arguments
         self._open: set[int] = set()
         self._done: list[int] = []
         self._requeue: list[int] = []
-        self._order: deque[int] = deque()  # delivered tags; settled ones leave lazily
         self._single_active = "x-priority" in arguments
         self.channel = link.channel()
-        self.channel.call("basic_qos", prefetch_count=prefetch)
-        self._tag = self.channel.call(
-            "basic_consume",
-            queue,
-            lambda _, method, properties, body: arrive((self, method.delivery_tag, properties, body)),
-            auto_ack=automatic,
-            arguments=arguments,
-        ).consumer_tag
+        self._consume()
 
     def __len__(self) -> int:
         """How many deliveries are unsettled."""
         return len(self._open)
 
-    def delivery(self, tag: int, properties: Any, body: bytes) -> Delivery:
-        self._open.add(tag)
-        self._order.append(tag)
-        identity, key, headers = identify(properties)
-        returns = (properties.headers or {}).get("x-delivery-count", 0)
-        returns = returns if isinstance(returns, int) else 0
-        return Delivery(identity, key, body, headers, self.shard, properties, None, self, tag, returns)
+    @property
+    def saturated(self) -> bool:
+        """The broker has sent all that it may."""
+        return len(self._open) + len(self._done) + len(self._requeue) >= self.prefetch
 
-    def settle(self, tag: int, settlement: Settlement) -> None:
-        self._open.remove(tag)
+    @property
+    def may_change(self) -> bool:
+        """It holds nothing from under an earlier prefetch, so changes cannot make it hold more and more."""
+        return min(chain(self._open, self._done, self._requeue), default=self._changed_at + 1) > self._changed_at
+
+    def change_prefetch(self, prefetch: int) -> None:
+        """Only while saturated: it takes a new consumer, and pika hands back what still comes for the old one."""
+        self.channel.call("basic_cancel", self._tag)
+        self.prefetch, self._changed_at = prefetch, max(chain(self._open, self._done, self._requeue))
+        self._consume()
+
+    def collect(self) -> list[Delivery]:
+        deliveries = self.mail[:]
+        del self.mail[: len(deliveries)]
+        self._open.update([each.token for each in deliveries])
+        return deliveries
+
+    def settle(self, tags: Sequence[int], settlement: Settlement) -> None:
+        self._open.difference_update(tags)
         if not self._automatic:
-            (self._done if settlement == "done" else self._requeue).append(tag)
+            (self._done if settlement == "done" else self._requeue).extend(tags)
 
     def acknowledge(self) -> None:
         """Send the settlements: one frame for the unbroken run, and one each for those beyond it."""
         if not self._done and not self._requeue:
             return
-        order = self._order
-        while order and order[0] not in self._open:
-            order.popleft()
-        if len(order) > 4 * len(self._open) + 1000:
-            order = self._order = deque(sorted(self._open))
-        oldest = order[0] if order else float("inf")
+        oldest = min(self._open, default=float("inf"))
         done, requeue, self._done, self._requeue = self._done, self._requeue, [], []
         raw = self.channel.raw
 
@@ -100,3 +100,19 @@ class Subscription:
                 tag = self.channel.call("basic_consume", self.queue, lambda *_: None, arguments=spare).consumer_tag
             self.channel.call("basic_cancel", tag)
         self.channel.close()
+
+    def _consume(self) -> None:
+        mail = self.mail
+
+        def arrive(_: object, method: Any, properties: Any, body: bytes) -> None:
+            identity, key, headers = identify(properties)
+            returns = headers.get("x-delivery-count", 0)
+            returns = returns if type(returns) is int else 0
+            tag = method.delivery_tag
+            mail.append(
+                Delivery(identity, key, body, headers.items(), self.shard, properties, None, self, tag, returns)
+            )
+
+        self.channel.call("basic_qos", prefetch_count=self.prefetch)
+        options = {"auto_ack": self._automatic, "arguments": self._arguments}
+        self._tag = self.channel.call("basic_consume", self.queue, arrive, **options).consumer_tag

@@ -2,45 +2,42 @@
 
 import heapq
 import itertools
+import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Sequence
+from operator import attrgetter
 
-from brokerlab.consumers.contract import Delivery, Failure, Settlement
+from brokerlab.consumers.contract import Delivery, Settlement, Trouble, by_feed
 
-
-@dataclass(slots=True, eq=False)
-class Task:
-    delivery: Delivery
-    strand: Hashable
-    """Tasks of one strand run one after another, in order."""
-    solo: bool
-    """Nothing else may run beside it, so that a crash can be pinned on it."""
-    unbatched: bool = False
-    attempt: int = 1
-    failure: Failure | None = None
-    """Set once only its dead letter remains to be written."""
+Turn = list[Delivery]
+"""What one thread has taken. No other thread runs its strands until it ends."""
 
 
 class Window:
-    """A strand is a key when `by_key`, and otherwise a whole feed. Safe to share between threads."""
+    """The deliveries of one strand run one after another, in order. Safe to share between threads.
+
+    A strand is a key when `by_key`, and otherwise a whole feed.
+    """
 
     def __init__(self, *, by_key: bool, solo_from: float) -> None:
         self._by_key, self._solo_from = by_key, solo_from
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._rest = threading.Condition(self._lock)
-        self._strands: dict[Hashable, deque[Task]] = {}  # each is ready, resting or running
+        self._strands: dict[Hashable, deque[Delivery]] = {}  # each is ready, resting or running
         self._ready: deque[Hashable] = deque()
         self._resting: list[tuple[float, int, Hashable]] = []
-        self._running: set[Task] = set()
-        self._finished: list[tuple[Delivery, Settlement]] = []
+        self._running: dict[int, Turn] = {}
         self._leaving: Collection[Hashable] = ()
         self._suspects: Counter[Hashable] = Counter()
         self._tiebreak = itertools.count()
         self._solo = self._closed = False
+        self.finished: dict[Settlement, list[Delivery]] = {"done": [], "retry": []}
+        """A turn appends each delivery as it ends, with no lock."""
+        self.cut_short = False
+        """While this is set, a turn ends after its present delivery."""
 
     @property
     def empty(self) -> bool:
@@ -50,118 +47,120 @@ class Window:
     def busy(self) -> bool:
         return bool(self._running)
 
-    def add(self, deliveries: Iterable[Delivery]) -> None:
-        strands, by_key, solo_from = self._strands, self._by_key, self._solo_from
+    def add(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
-            for delivery in deliveries:
-                strand = delivery.key if by_key else delivery.feed
-                if strand is None:
-                    strand = object()
-                tasks = strands.get(strand)
-                if tasks is None:
-                    tasks = strands[strand] = deque()
+            if self._solo_from < math.inf and (self._suspects or any(map(attrgetter("returns"), deliveries))):
+                for delivery in deliveries:
+                    self._judge(delivery)
+            runs = ((self._strand(each), (each,)) for each in deliveries) if self._by_key else by_feed(deliveries)
+            for strand, run in runs:
+                if strand in self._strands:
+                    self._strands[strand].extend(run)
+                else:
+                    self._strands[strand] = deque(run)
                     self._ready.append(strand)
-                solo = delivery.returns >= solo_from and self._suspect(delivery)
-                if self._suspects and delivery.returns < solo_from:
-                    self._suspects.pop(delivery.feed, None)
-                tasks.append(Task(delivery, strand, solo))
             self._work.notify(len(self._ready))
 
-    def take(self, most: int) -> list[Task]:
-        """Wait for tasks that may start. Returns none once the window is closed."""
+    def take(self, most: int, *, mixed: bool = False) -> Turn:
+        """Wait for deliveries that may start: of one strand, or if `mixed` of several. None once it is closed."""
         with self._lock:
             while not self._closed:
                 rest = self._wake_rested() if self._resting else None
-                if self._ready and not self._solo and (tasks := self._pick(most)):
-                    self._running.update(tasks)
+                if self._ready and not self._solo and (turn := self._pick(most, mixed)):
+                    self._running[id(turn)] = turn
                     if self._ready or self._resting:
                         self._work.notify()
-                    return tasks
+                    return turn
                 self._work.wait(rest)
             return []
 
-    def finish(self, tasks: list[Task], settlement: Settlement) -> None:
-        with self._lock:
-            for task in tasks:
-                self._finished.append((task.delivery, settlement))
-            self._stop_running(tasks, 0)
+    def end(self, turn: Turn, finished: int, delay: float = 0) -> None:
+        """What is not among the first `finished` returns to the front of its strand, which rests for `delay` seconds.
 
-    def put_back(self, tasks: list[Task], delay: float = 0) -> None:
-        """Return started tasks to the front of their strands, which rest for `delay` seconds."""
+        The caller's thread goes on to `take`, which wakes others if there is more to do.
+        """
         with self._lock:
-            for task in reversed(tasks):
-                if task.delivery.feed not in self._leaving:
-                    self._strands[task.strand].appendleft(task)
-            self._stop_running(tasks, delay)
+            del self._running[id(turn)]
+            self._solo = False
+            for delivery in reversed(turn[finished:]):
+                if delivery.feed not in self._leaving:
+                    self._strands[self._strand(delivery)].appendleft(delivery)
+            first = self._strand(turn[0])
+            for strand in (first,) if first == self._strand(turn[-1]) else dict.fromkeys(map(self._strand, turn)):
+                if not self._strands[strand]:
+                    del self._strands[strand]
+                elif delay:
+                    heapq.heappush(self._resting, (time.monotonic() + delay, next(self._tiebreak), strand))
+                else:
+                    self._ready.append(strand)
+            if self._leaving:
+                self._rest.notify()
 
-    def collect(self) -> list[tuple[Delivery, Settlement]]:
-        with self._lock:
-            finished, self._finished = self._finished, []
-            return finished
+    def collect(self, settlement: Settlement) -> list[Delivery]:
+        """For one thread only."""
+        finished = self.finished[settlement]
+        collected = finished[:]
+        del finished[: len(collected)]
+        return collected
 
     def drop(self, feeds: Collection[Hashable]) -> None:
-        """Forget the unstarted tasks of these feeds, and wait until their started ones have ended."""
+        """Forget the unstarted deliveries of these feeds, and wait until their started ones have ended."""
         with self._lock:
-            self._leaving = feeds
+            self._leaving, self.cut_short = feeds, True
             for feed in feeds:
                 self._suspects.pop(feed, None)
-            running = {task.strand for task in self._running}
-            for strand, tasks in list(self._strands.items()):
-                kept = self._strands[strand] = deque(t for t in tasks if t.delivery.feed not in feeds)
+            running = {self._strand(each) for turn in self._running.values() for each in turn}
+            for strand, queue in list(self._strands.items()):
+                kept = self._strands[strand] = deque(each for each in queue if each.feed not in feeds)
                 if not kept and strand not in running:
                     del self._strands[strand]
             self._ready = deque(strand for strand in self._ready if strand in self._strands)
             self._resting = sorted(entry for entry in self._resting if entry[2] in self._strands)
             self._work.notify()
-            self._rest.wait_for(lambda: all(task.delivery.feed not in feeds for task in self._running))
-            self._leaving = ()
+            self._rest.wait_for(lambda: all(e.feed not in feeds for turn in self._running.values() for e in turn))
+            self._leaving, self.cut_short = (), self._closed
 
     def close(self) -> None:
         """Start nothing more."""
         with self._lock:
-            self._closed = True
+            self._closed = self.cut_short = True
             self._work.notify_all()
 
-    def _suspect(self, delivery: Delivery) -> bool:
+    def _strand(self, delivery: Delivery) -> Hashable:
+        if not self._by_key:
+            return delivery.feed
+        return delivery if delivery.key is None else delivery.key
+
+    def _judge(self, delivery: Delivery) -> None:
         """An event that kills its process ends up near the front of what comes back. Running alone is slow,
         and orderly restarts return events too, so the part that runs alone starts small and grows with each return.
         """
+        if delivery.returns < self._solo_from:
+            self._suspects.pop(delivery.feed, None)
+            return
         self._suspects[delivery.feed] += 1
-        return delivery.last_chance or bool(self._suspects[delivery.feed] <= 4 ** min(delivery.returns, 10))
+        if delivery.last_chance or self._suspects[delivery.feed] <= 4 ** min(delivery.returns, 10):
+            delivery.trouble = Trouble(solo=True)
 
-    def _pick(self, most: int) -> list[Task]:
+    def _pick(self, most: int, mixed: bool) -> Turn:
         queue = self._strands[self._ready[0]]
-        first = queue[0]
-        if first.solo:
-            if self._running:
+        if trouble := queue[0].trouble:
+            if trouble.solo and self._running:
                 return []
-            self._solo = True
-        if most == 1 or first.solo or first.unbatched:
+            self._solo = trouble.solo
             self._ready.popleft()
             return [queue.popleft()]
-        tasks: list[Task] = []
-        while self._ready and len(tasks) < most:
-            queue, before = self._strands[self._ready[0]], len(tasks)
-            while queue and len(tasks) < most and not (queue[0].solo or queue[0].unbatched):
-                tasks.append(queue.popleft())
-            if len(tasks) == before:
-                break
+        turn: Turn = []
+        while queue and not queue[0].trouble:
             self._ready.popleft()
-        return tasks
-
-    def _stop_running(self, tasks: list[Task], delay: float) -> None:
-        """The caller's thread goes on to `take`, which wakes others if there is more to do."""
-        self._running.difference_update(tasks)
-        self._solo = False
-        for strand in (tasks[0].strand,) if len(tasks) == 1 else dict.fromkeys(t.strand for t in tasks):
-            if not self._strands[strand]:
-                del self._strands[strand]
-            elif delay:
-                heapq.heappush(self._resting, (time.monotonic() + delay, next(self._tiebreak), strand))
-            else:
-                self._ready.append(strand)
-        if self._leaving:
-            self._rest.notify()
+            for _ in range(min(most - len(turn), len(queue))):
+                if queue[0].trouble:
+                    break
+                turn.append(queue.popleft())
+            if not (mixed and self._ready and len(turn) < most):
+                break
+            queue = self._strands[self._ready[0]]
+        return turn
 
     def _wake_rested(self) -> float | None:
         """Make due strands ready, and return the seconds until the next is due."""

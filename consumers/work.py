@@ -1,4 +1,4 @@
-"""What happens to a task once it starts: decode, handle, and then finish, retry or dead-letter."""
+"""What happens to a delivery once it starts: decode, handle, and then finish, retry or dead-letter."""
 
 import inspect
 import logging
@@ -7,15 +7,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from brokerlab.consumers.contract import DeadLetterWriter, Delivery, DoNotRetry, Failure, Message, Strikes
+from brokerlab.consumers.contract import (
+    DeadLetterWriter,
+    Delivery,
+    DoNotRetry,
+    Failure,
+    Message,
+    Settlement,
+    Strikes,
+    Trouble,
+)
 from brokerlab.consumers.policies import Retry
-from brokerlab.consumers.window import Task, Window
+from brokerlab.consumers.window import Turn, Window
 from brokerlab.errors import BrokerError, InputError, Undecodable, Unreachable
 from brokerlab.schemas.codecs import Codec
 from brokerlab.transport.record import FORMAT, FORMAT_HEADER, text
 
 Handler = Callable[[Any], object]
 """Takes a Message, or a list of them in the batch form."""
+Outcome = Settlement | float
+"""How a delivery ended, or the seconds until its next try."""
 
 log = logging.getLogger("brokerlab")
 
@@ -40,62 +51,98 @@ class Work:
     dead_letters: DeadLetterWriter
     strikes: Strikes | None
 
-    def run(self, tasks: list[Task], window: Window, *, can_requeue: bool) -> None:
-        """Always hands the tasks back to the window, finished or not, unless it raises."""
-        task = tasks[0]
-        if task.solo and not task.failure:
-            task.failure = self._accuse(task.delivery)
-        if not task.failure:
-            error = self._attempt(tasks)
-            if task.solo:
-                self._acquit(task.delivery)
-            if error is None:
-                return window.finish(tasks, "done")
-            if len(tasks) > 1:  # find the guilty one, and count no attempt against the others
-                for each in tasks:
-                    each.unbatched = True
-                return window.put_back(tasks)
-            hopeless = isinstance(error, Undecodable | DoNotRetry)
-            if self.retry.attempts is None or (task.attempt < self.retry.attempts and not hopeless):
-                log.info("event %r failed attempt %d: %r", task.delivery.id, task.attempt, error)
-                if self.retry.unsafe_requeue and can_requeue:
-                    return window.finish(tasks, "retry")
-                delay = self.retry.wait_after(task.attempt)
-                task.attempt, task.unbatched = task.attempt + 1, True
-                return window.put_back(tasks, delay)
-            task.failure = _describe(error, task.attempt)
-        return self._bury(task, task.failure, window)
+    def run(self, turn: Turn, window: Window, *, can_requeue: bool) -> None:
+        """Always ends the turn. If it raises, it has closed the window."""
+        done = window.finished["done"].append
+        finished, delay = 0, 0.0
+        try:
+            if trouble := turn[0].trouble:
+                outcome = self._troubled(turn[0], trouble, can_requeue)
+            elif self.batch:
+                if (error := self._attempt(turn)) is None:
+                    window.finished["done"].extend(turn)
+                    finished = len(turn)
+                    return
+                if len(turn) > 1:  # find the guilty one, and count no attempt against the others
+                    for each in turn:
+                        each.trouble = Trouble()
+                    return
+                outcome = self._failed(turn[0], error, can_requeue)
+            else:
+                handler, message = self.handler, self._message
+                for delivery in turn:
+                    try:
+                        result = handler(message(delivery))
+                    except Exception as raised:
+                        error = raised
+                        break
+                    if result is not None:
+                        _refuse_coroutine(result)
+                    done(delivery)
+                    finished += 1
+                    if window.cut_short:
+                        return
+                else:
+                    return
+                outcome = self._failed(delivery, error, can_requeue)
+            if isinstance(outcome, str):
+                window.finished[outcome].append(turn[finished])
+                finished += 1
+            else:
+                delay = outcome
+        except BaseException:
+            window.close()
+            raise
+        finally:
+            window.end(turn, finished, delay)
 
     def close(self) -> None:
         self.dead_letters.close()
         if self.strikes:
             self.strikes.close()
 
-    def _attempt(self, tasks: list[Task]) -> Exception | None:
+    def _troubled(self, delivery: Delivery, trouble: Trouble, can_requeue: bool) -> Outcome:
+        if trouble.solo and not trouble.failure:
+            trouble.failure = self._accuse(delivery)
+        if trouble.failure:
+            return self._bury(delivery, trouble, trouble.failure)
+        error = self._attempt([delivery], trouble.attempt)
+        if trouble.solo:
+            self._acquit(delivery)
+        return "done" if error is None else self._failed(delivery, error, can_requeue)
+
+    def _failed(self, delivery: Delivery, error: Exception, can_requeue: bool) -> Outcome:
+        trouble = delivery.trouble = delivery.trouble or Trouble()
+        hopeless = isinstance(error, Undecodable | DoNotRetry)
+        if self.retry.attempts is None or (trouble.attempt < self.retry.attempts and not hopeless):
+            log.info("event %r failed attempt %d: %r", delivery.id, trouble.attempt, error)
+            if self.retry.unsafe_requeue and can_requeue:
+                return "retry"
+            trouble.attempt += 1
+            return self.retry.wait_after(trouble.attempt - 1)
+        trouble.failure = _describe(error, trouble.attempt)
+        return self._bury(delivery, trouble, trouble.failure)
+
+    def _attempt(self, turn: Turn, attempt: int = 1) -> Exception | None:
         try:
-            if self.batch:
-                result = self.handler([self._message(task) for task in tasks])
-            else:
-                result = self.handler(self._message(tasks[0]))
+            messages = [self._message(each, attempt) for each in turn]
+            result = self.handler(messages if self.batch else messages[0])
         except Exception as error:
             return error
-        if result is not None and inspect.iscoroutine(result):
-            result.close()
-            raise InputError("the handler returned a coroutine, so its work was not done")
+        _refuse_coroutine(result)
         return None
 
-    def _message(self, task: Task) -> Message:
-        delivery = task.delivery
-        headers = dict(delivery.headers)
-        if headers and text(version := headers.get(FORMAT_HEADER, FORMAT)) != FORMAT:
-            raise Undecodable(f"the event has format {text(version)!r}, which needs a newer brokerlab")
+    def _message(self, delivery: Delivery, attempt: int = 1) -> Message:
+        headers = dict(delivery.headers) if delivery.headers else {}
+        if FORMAT_HEADER in headers and (version := text(headers[FORMAT_HEADER])) != FORMAT:
+            raise Undecodable(f"the event has format {version!r}, which needs a newer brokerlab")
         try:
             key = None if delivery.key is None else delivery.key.decode()
         except UnicodeDecodeError:
             raise Undecodable("the key is not UTF-8") from None
         value = self.codec.decode(delivery.body or b"")
         shard = delivery.shard or 0
-        return Message(delivery.id, key, value, self.group, task.attempt, self.topic, shard, delivery.offset, headers)
+        return Message(delivery.id, key, value, self.group, attempt, self.topic, shard, delivery.offset, headers)
 
     def _accuse(self, delivery: Delivery) -> Failure | None:
         if delivery.last_chance:
@@ -117,17 +164,22 @@ class Work:
         except BrokerError as error:
             log.warning("cannot clear the crash count of event %r: %s", delivery.id, error)
 
-    def _bury(self, task: Task, failure: Failure, window: Window) -> None:
+    def _bury(self, delivery: Delivery, trouble: Trouble, failure: Failure) -> Outcome:
         try:
-            self.dead_letters.write(task.delivery, failure)
+            self.dead_letters.write(delivery, failure)
         except Unreachable as error:
-            log.warning("event %r stays uncommitted until its dead letter is written: %s", task.delivery.id, error)
-            task.unbatched = True
-            return window.put_back([task], 1.0)
-        log.warning("event %r is a dead letter: %s: %r", task.delivery.id, failure.error_type, failure.message)
-        if task.solo:
-            self._acquit(task.delivery)
-        return window.finish([task], "done")
+            log.warning("event %r stays uncommitted until its dead letter is written: %s", delivery.id, error)
+            return 1.0
+        log.warning("event %r is a dead letter: %s: %r", delivery.id, failure.error_type, failure.message)
+        if trouble.solo:
+            self._acquit(delivery)
+        return "done"
+
+
+def _refuse_coroutine(result: object) -> None:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise InputError("the handler returned a coroutine, so its work was not done")
 
 
 def _describe(error: Exception, attempts: int) -> Failure:

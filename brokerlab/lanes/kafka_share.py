@@ -105,7 +105,7 @@ class ShareLane(KafkaLane):
                 if time.monotonic() > deadline:
                     raise Unreachable(f"{self.address}: the share group {group} stopped answering")
                 for delivery in source.poll(0.1):
-                    source.settle(delivery, "done")
+                    source.settle([delivery], "done")
                     deadline = time.monotonic() + 30
                     found = dict(delivery.headers).get(_END_MARK)
                     if found is None:

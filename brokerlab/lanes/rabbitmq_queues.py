@@ -9,7 +9,7 @@ from pika import BasicProperties
 
 from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Delivery, Source, Strikes
-from brokerlab.consumers.rabbitmq import QueueSource
+from brokerlab.consumers.rabbitmq import GearedSource, QueueSource
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.contract import Appetite
 from brokerlab.lanes.rabbitmq import QUORUM, SINGLE_ACTIVE, RabbitLane, record_of
@@ -56,6 +56,8 @@ class ClassicLane(RabbitLane):
 
     def source(self, group: str, appetite: Appetite) -> Source:
         prefetch = appetite.prefetch or max(64, 4 * appetite.at_once)
+        if not appetite.prefetch and not appetite.automatic:
+            return GearedSource(self.address, self.queue(group, 0), min(prefetch, MAX_PREFETCH))
         return QueueSource(
             self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None, automatic=appetite.automatic
         )

@@ -21,6 +21,7 @@ from brokerlab.transport.addresses import AmqpAddress
 
 CONNECT_SECONDS = 12.0
 REQUEST_SECONDS = 20.0
+_LOAN_SECONDS = 0.02
 NOT_FOUND, LOCKED = 404, 405
 
 log = logging.getLogger("brokerlab")
@@ -59,6 +60,7 @@ class _Waiters:
             if self.error:
                 raise self.error
             link.soon(lambda: start(answer))
+            link.end_loan()
             return future.result(seconds)
         except TimeoutError:
             raise Unreachable(f"RabbitMQ at {link.host} did not answer in {seconds:.0f} s") from None
@@ -80,6 +82,8 @@ class Link:
             parameters.ssl_options = pika.SSLOptions(address.tls_context(), parameters.host)
         self._waiters = _Waiters()
         self._channels: set[Channel] = set()
+        self._driving, self._needed = threading.Lock(), threading.Event()
+        self._lent, self._lent_until = False, 0.0
         opened = threading.Event()
         self._raw = pika.SelectConnection(
             parameters,
@@ -132,6 +136,33 @@ class Link:
         if not self.error:
             self._raw.ioloop.add_callback_threadsafe(run)
 
+    def drive(self, seconds: float, idle: Callable[[], bool]) -> None:
+        """Read and write once on the caller's thread, which saves a change of thread for all that arrives.
+
+        If `idle`, it waits that long for traffic or for `soon`. The connection's own thread stands back for a moment.
+        """
+        loop, self._lent = self._raw.ioloop, True
+        if not self._driving.acquire(blocking=False):
+            self.soon(lambda: None)
+            self._driving.acquire()
+        try:
+            if not self.error:
+                if idle():
+                    timer = loop.call_later(seconds, lambda: None)
+                    self._turn()
+                    loop.remove_timeout(timer)
+                else:
+                    self.soon(lambda: None)
+                    self._turn()
+        finally:
+            self._lent_until, self._lent = time.monotonic() + _LOAN_SECONDS, False
+            self._driving.release()
+
+    def end_loan(self) -> None:
+        """The caller is about to wait for an answer, so the connection's own thread must take over now."""
+        self._lent_until = 0.0
+        self._needed.set()
+
     def channel(self) -> "Channel":
         def start(answer: Callable[[Any], None]) -> None:
             self._raw.channel(on_open_callback=lambda raw: answer(Channel(self, raw, self._channels)))
@@ -142,32 +173,50 @@ class Link:
     def close(self, seconds: float = 3.0) -> None:
         """Wait that long for a clean close. A frozen node's connection ends later, by its heartbeat."""
         self.soon(self._raw.close)
+        self.end_loan()
         self._thread.join(seconds)
 
     def _run(self, opened: threading.Event) -> None:
+        loop = self._raw.ioloop
+        loop.activate_poller()
+        while not self.error:
+            if self._lent or time.monotonic() < self._lent_until:
+                self._needed.wait(_LOAN_SECONDS)
+                self._needed.clear()
+            else:
+                with self._driving:
+                    self._turn()
+        with self._driving:
+            loop.deactivate_poller()
+            if not self._raw.is_closed:
+                with contextlib.suppress(Exception):  # the socket must close, or the broker keeps our deliveries
+                    self._raw.close()
+                    loop.call_later(1, loop.stop)
+                    loop.start()
+            loop.close()
+        opened.set()
+
+    def _turn(self) -> None:
+        loop = self._raw.ioloop
         try:
-            self._raw.ioloop.start()
+            loop.process_timeouts()
+            if not self.error:
+                loop.poll()
+                loop.process_timeouts()
         except Exception as error:
             log.exception("the connection to RabbitMQ at %s failed", self.host)
             self._on_closed(None, error)
-            with contextlib.suppress(Exception):  # the socket must close, or the broker keeps our deliveries
-                self._raw.close()
-                self._raw.ioloop.call_later(1, self._raw.ioloop.stop)
-                self._raw.ioloop.start()
-        finally:
-            self._raw.ioloop.close()
-            opened.set()
 
     def _on_closed(self, _: object, reason: BaseException) -> None:
         error = _explain(self.host, reason)
         self._waiters.fail(error)
         for channel in list(self._channels):
             channel.waiters.fail(error)
-        self._raw.ioloop.stop()
+        self._needed.set()
 
 
 class Channel:
-    """Blocking calls for any thread but the connection's own. `raw` is for that thread alone."""
+    """Blocking calls for any thread but the connection's own. `raw` is for callbacks and `soon` alone."""
 
     def __init__(self, link: Link, raw: Any, siblings: "set[Channel]") -> None:
         self.link, self.raw = link, raw

@@ -1,10 +1,10 @@
 """An event as bytes, the same for both brokers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-Headers = Sequence[tuple[str, Any]]
+Headers = Collection[tuple[str, Any]]
 
 FORMAT = "1"
 FORMAT_HEADER = "brokerlab-format"

@@ -1,5 +1,6 @@
 """Wraps the library's source, so that the history shows what a consumer held."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from brokerlab.consumers.contract import Delivery, Release, Settlement, Source
@@ -42,10 +43,10 @@ class RecordedSource:
             self._record("received", ids=[each.id for each in deliveries], bytes=size)
         return deliveries
 
-    def settle(self, delivery: Delivery, settlement: Settlement) -> None:
-        self._source.settle(delivery, settlement)
-        self._held.discard(delivery)
-        self._settled.setdefault(settlement, []).append(delivery.id)
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        self._source.settle(deliveries, settlement)
+        self._held.difference_update(deliveries)
+        self._settled.setdefault(settlement, []).extend(each.id for each in deliveries)
 
     def commit(self, *, wait: bool) -> None:
         self._flush()  # first: a kill in between must not leave an event committed and unrecorded
