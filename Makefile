@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint bench
+.PHONY: compare test lint bench peers
 
 compare: .venv/.product
 	@$(BIN)/brokerlab compare $(ARGS)
@@ -15,8 +15,17 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
-	$(BIN)/pytest tests/benchmarks --benchmark-enable --benchmark-autosave $(ARGS)
+bench: .venv/.dev peers
+	$(BIN)/pytest tests/benchmarks --benchmark-enable --benchmark-autosave --benchmark-columns=median,iqr,ops $(ARGS)
+
+peers: .venv/peers/.installed
+
+.venv/peers/.installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing the benchmarks' peers into .venv/peers" >&2
+	@$(PYTHON) -m venv .venv/peers
+	@.venv/peers/bin/pip install --quiet 'pip>=25.1' >&2
+	@.venv/peers/bin/pip install --quiet --group peers >&2
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "brokerlab needs Python 3.11 or newer: try make PYTHON=python3.11")'

@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from brokerlab.bench import figures, rounds
-from brokerlab.bench.meter import hardware
-from brokerlab.bench.plan import Plan
 from brokerlab.brokers import local, lookup
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import InputError
+from brokerlab.measuring import figures, rounds
+from brokerlab.measuring.meter import hardware
+from brokerlab.measuring.plan import Plan
 from brokerlab.reports.progress import to_stderr
 from brokerlab.reports.result import BenchResult
 from brokerlab.transport.addresses import Broker

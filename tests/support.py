@@ -6,9 +6,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from brokerlab.brokers.install import conda_package
@@ -110,6 +111,17 @@ def cli(*arguments, env=None, cwd=None, status=0):
     )
     assert done.returncode == status, done.stderr + done.stdout
     return done
+
+
+def peak_memory(process):
+    """In MiB, of a process that must end well."""
+    watched, peak = psutil.Process(process.pid), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, watched.memory_info().rss)
+        time.sleep(0.02)
+    assert process.returncode == 0
+    return peak / 2**20
 
 
 def json_lines(text):

@@ -1,53 +1,86 @@
-"""Run by `make bench`. Under `make test` each case runs once, small, and its time is not looked at."""
+"""Each lane's produce and consume, key-parallel handling, and a consumer's memory."""
 
-import itertools
+import subprocess
+import sys
 import time
+from contextlib import closing
 
-from support import in_key_order, lanes, send
+import pytest
+from support import in_key_order, lanes, peak_memory, send
 
-from brokerlab import order_codec
-from brokerlab.workloads.orders import generate
+from brokerlab.lanes.catalogue import LANES
+from brokerlab.measuring.client import Client
+from brokerlab.measuring.load import Load
 
 
-@lanes("kafka", "rabbitmq-quorum")
-def test_produce(benchmark, make_topic):
-    events = list(generate(20_000 if benchmark.enabled else 200, 1))
-    receipts = []
+class Stopwatch:
+    """Moves by the measured time for one event, so that set-up is left out and OPS is events a second."""
 
-    def produce(producer):
-        for event in events:
-            producer.send(event.value, key=event.key, id=event.id)
-        producer.flush()
+    now = 0.0
 
-    with make_topic(codec=order_codec(), shards=6).producer(on_receipt=receipts.append) as producer:
-        benchmark.pedantic(produce, [producer], rounds=5, warmup_rounds=1)
-    assert len(receipts) == len(events) * (6 if benchmark.enabled else 1)
-    benchmark.extra_info["events"] = len(events)
+    def __call__(self):
+        return self.now
+
+
+stopwatch = Stopwatch()
+
+
+@pytest.mark.benchmark(timer=stopwatch, group="lanes")
+@pytest.mark.parametrize("measure", ["produce", "consume"])
+def test_events_a_second(benchmark, make_course, lane, measure):
+    course = make_course()
+
+    def run():
+        sent = course.produce(0.5, None if benchmark.enabled else 100)
+        with course.draining(sent) as drained:
+            stopwatch.now += 1 / (sent.sample if measure == "produce" else drained).rate
+        assert drained.check["lost"] == drained.check["wrong"] == 0
+        assert not (drained.check["reordered"] and LANES[lane].ordered)
+
+    benchmark.pedantic(run, rounds=4, warmup_rounds=1)
 
 
 @lanes("kafka", "rabbitmq-keyed")
-def test_concurrency_32_against_one_at_a_time(benchmark, make_topic, lane, report):
-    """A 10 ms handler, one shard and 200 keys. Each rate runs from the first handler's start to the last's end."""
-    topic = make_topic(shards=1)
-    counter = itertools.count()
+def test_concurrency_64_against_the_ideal(benchmark, make_topic, lane, report):
+    """A 10 ms handler, one shard and 1,000 keys, from the first handler's start to the last one's end."""
+    topic, count = make_topic(shards=1), 30_000 if benchmark.enabled else 300
+    send(topic, range(count), keys=1000)
+    starts, done = [], []
 
-    def rate(concurrency, count):
-        send(topic, itertools.islice(counter, count), keys=200)
-        starts, done = [], []
+    def handle(message):
+        starts.append(time.perf_counter())
+        time.sleep(0.01)
+        done.append((message.value["n"], time.perf_counter()))
+        if len(done) == count:
+            consumer.stop()
 
-        def handle(message):
-            starts.append(time.perf_counter())
-            time.sleep(0.01)
-            done.append((message.value["n"], time.perf_counter()))
-            if len(done) == count:
-                consumer.stop()
+    consumer = topic.consumer("g", handle, concurrency=64)
+    benchmark.pedantic(consumer.run)
+    assert sorted(n for n, _ in done) == list(range(count))
+    assert in_key_order([n for n, _ in done], 1000)
+    report(f"{lane}: concurrency 64 against the ideal", count * 0.01 / 64 / (done[-1][1] - starts[0]), least=0.85)
 
-        consumer = topic.consumer("g", handle, concurrency=concurrency)
-        consumer.run()
-        assert len({n for n, _ in done}) == len(done) == count
-        assert in_key_order([n for n, _ in done], 200)
-        return count / (done[-1][1] - starts[0])
 
-    scale = 20 if benchmark.enabled else 1
-    single = rate(1, 20 * scale)
-    report(f"{lane}: concurrency 32 against 1", benchmark.pedantic(rate, [32, 400 * scale]) / single)
+DRAIN = """
+import itertools, sys
+from brokerlab import Topic
+name, lane, options, count = eval(sys.argv[1])
+handled = itertools.count(1)
+consumer = Topic(name, lane, **options).consumer("bench", lambda _: next(handled) == count and consumer.stop())
+consumer.run()
+"""
+
+
+@lanes("kafka", "rabbitmq-quorum")
+def test_memory_behind_a_tenfold_backlog(benchmark, make_target, lane, report):
+    def peak(count):
+        target = make_target()
+        with closing(Client(target)) as client:
+            client.produce(Load(0, 1, 100, time.monotonic(), 600, None, count).events(0, []), paced=False)
+        arguments = repr((target.topic, lane, target.options, count))
+        return peak_memory(subprocess.Popen([sys.executable, "-c", DRAIN, arguments]))
+
+    count = 100_000 if benchmark.enabled else 100
+    small, large = peak(count), benchmark.pedantic(peak, [10 * count])
+    report(f"{lane}: consumer's peak MiB at 1,000,000 events of backlog", large)
+    report(f"{lane}: the same against 100,000", large / small, most=1.2)

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from brokerlab.bench.audit import Audit, audit
-from brokerlab.bench.client import Target
-from brokerlab.bench.load import Load
-from brokerlab.bench.meter import Meter
-from brokerlab.bench.plan import Shape
-from brokerlab.bench.team import Hand, Team
+from brokerlab.measuring.audit import Audit, audit
+from brokerlab.measuring.client import Target
+from brokerlab.measuring.load import Load
+from brokerlab.measuring.meter import Meter
+from brokerlab.measuring.plan import Shape
+from brokerlab.measuring.team import Hand, Team
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
 _HEAD_START, _SILENCE_SECONDS = 0.02, 30.0

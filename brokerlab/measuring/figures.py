@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from brokerlab.bench.course import Sample
+from brokerlab.measuring.course import Sample
 
 Figure = dict[str, Any]
 

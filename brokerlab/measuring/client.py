@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from brokerlab.bench.load import Sendable
 from brokerlab.consumers.claims import Member
 from brokerlab.consumers.contract import Message
 from brokerlab.consumers.loop import Consumer
 from brokerlab.lanes.topic import Topic
+from brokerlab.measuring.load import Sendable
 from brokerlab.producers.producer import Producer
 
 GROUP = "bench"
@@ -53,6 +53,10 @@ class Client:
         self._consumer = self._topic.consumer(GROUP, handle, member=member)
         ready()
         self._consumer.run()
+
+    def close(self) -> None:
+        self._producer.close()
+        self._topic.close()
 
     def stop(self) -> None:
         assert self._consumer

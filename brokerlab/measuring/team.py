@@ -59,11 +59,14 @@ class Team:
     """Processes are started on demand and kept, so that their start and their connections are in no figure."""
 
     def __init__(
-        self, client: str = "brokerlab.bench.client:Client", python: str = sys.executable, env: Mapping[str, str] | None = None
+        self,
+        client: str = "brokerlab.measuring.client:Client",
+        python: str = sys.executable,
+        env: Mapping[str, str] | None = None,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="brokerlab-")
         path = str(Path(self._folder.name) / "orders")
-        self._command, self._env = [python, "-P", "-m", "brokerlab.bench.worker", path, client], env
+        self._command, self._env = [python, "-P", "-m", "brokerlab.measuring.worker", path, client], env
         self._listener = socket.create_server(path, family=socket.AF_UNIX)
         self._listener.settimeout(0.1)
         self._hands: dict[str, list[Hand]] = {"producer": [], "consumer": []}

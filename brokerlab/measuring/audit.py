@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from brokerlab.bench.load import Load
+from brokerlab.measuring.load import Load
 
 Notes = tuple[Sequence[int], Sequence[float]]
 """One consumer's event numbers, and the times at which it handled them."""

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 
-from brokerlab.bench import figures
-from brokerlab.bench.client import GROUP, Target
-from brokerlab.bench.course import Course, Sample
-from brokerlab.bench.plan import Entrant, Plan, Shape
-from brokerlab.bench.team import Team
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import BrokerError
 from brokerlab.lanes.topic import Topic
+from brokerlab.measuring import figures
+from brokerlab.measuring.client import GROUP, Target
+from brokerlab.measuring.course import Course, Sample
+from brokerlab.measuring.plan import Entrant, Plan, Shape
+from brokerlab.measuring.team import Team
 from brokerlab.transport.addresses import Broker
 
 _SEARCH_STEPS = 4
@@ -50,9 +50,7 @@ def measure(plan: Plan, endpoints: Mapping[Broker, Endpoint], prefix: str, say: 
                 for repeat in range(plan.repeats + 1):
                     stage = f"Round {repeat} of {plan.repeats}" if repeat else "Warm-up"
                     for case in cases if repeat % 2 else reversed(cases):
-                        say(
-                            f"{stage}{changed}: {case.entrant.name}"
-                        )
+                        say(f"{stage}{changed}: {case.entrant.name}")
                         _round(case, plan, paced=shape == base, counted=repeat > 0)
                 found += [each for case in cases for each in _figures(case)]
     return found
