@@ -107,7 +107,7 @@ class Subscription:
         def arrive(_: object, method: Any, properties: Any, body: bytes) -> None:
             identity, key, headers = identify(properties)
             returns = headers.get("x-delivery-count", 0)
-            returns = returns if type(returns) is int else 0
+            returns = returns if isinstance(returns, int) else 0
             tag = method.delivery_tag
             mail.append(
                 Delivery(identity, key, body, headers.items(), self.shard, properties, None, self, tag, returns)
