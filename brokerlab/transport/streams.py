@@ -28,23 +28,24 @@ def end_offsets(link: Link, streams: Sequence[str]) -> list[int]:
         ends[index] = properties.headers[OFFSET_HEADER] + 1
 
     with ExitStack() as stack:
-        channels = [
-            stack.enter_context(_subscribe(link, stream, "last", 2**16 - 1, partial(note, index)))
-            for index, stream in enumerate(streams)
-        ]
+
+        def listen(index: int) -> Channel:
+            return stack.enter_context(_subscribe(link, streams[index], "last", 2**16 - 1, partial(note, index)))
+
+        channels = [listen(index) for index in range(len(streams))]
         started = time.monotonic()
-        for index, (channel, stream) in enumerate(zip(channels, streams, strict=True)):
+        for index, stream in enumerate(streams):
+            since = started
             while not ends[index]:
-                waited = time.monotonic() - started
-                if (
-                    waited > _EMPTY_AFTER_SECONDS
-                    and not channel.call("queue_declare", stream, passive=True).message_count
-                ):
-                    break
-                if waited > REQUEST_SECONDS:
-                    raise Unreachable(f"the stream {stream} did not answer")
+                if time.monotonic() - since > _EMPTY_AFTER_SECONDS:
+                    if not channels[index].call("queue_declare", stream, passive=True).message_count:
+                        break
+                    if time.monotonic() - started > REQUEST_SECONDS:
+                        raise Unreachable(f"the stream {stream} did not answer")
+                    channels[index].close()  # a reader that came just as the first chunk did is placed after it
+                    channels[index], since = listen(index), time.monotonic()
                 time.sleep(0.005)
-            channel.barrier()  # the rest of the chunk comes first
+            channels[index].barrier()  # the rest of the chunk comes first
     return ends
 
 
