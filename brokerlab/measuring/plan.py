@@ -19,8 +19,8 @@ _FULL = {
 _RANGES = {
     "payload": (1, 900_000),
     "shards": (1, 64),
-    "producers": (1, 32),
-    "consumers": (1, 32),
+    "producers": (1, 16),
+    "consumers": (1, 16),
     "rates": (1, 1_000_000),
     "nodes": (1, 3),
     "p99": (0, 60_000),

@@ -38,11 +38,14 @@ class _Case:
 
 def measure(plan: Plan, endpoints: Mapping[Broker, Endpoint], prefix: str, say: Say) -> list[figures.Figure]:
     found, base = [], plan.shapes()[0]
-    with Team() as team:
+    with ExitStack() as kept:
+        teams = [kept.enter_context(Team()) for _ in plan.entrants()]  # apart, so that memory is each one's own
         for number, shape in enumerate(plan.shapes()):
             with ExitStack() as stack:
                 cases = [
-                    stack.enter_context(_case(team, f"{prefix}.{number}.{n}", each, shape, endpoints[each.lane.broker]))
+                    stack.enter_context(
+                        _case(teams[n], f"{prefix}.{number}.{n}", each, shape, endpoints[each.lane.broker])
+                    )
                     for n, each in enumerate(plan.entrants())
                     if each.lane.sharded or shape.shards == base.shards
                 ]
