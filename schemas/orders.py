@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 from brokerlab.errors import InputError
-from brokerlab.schemas import carried
+from brokerlab.schemas import carried, documents
 from brokerlab.schemas.avro import AvroCodec
 
 _HERE = Path(__file__).parent
@@ -28,6 +28,8 @@ class OrderEvent(TypedDict):
 
 class _OrderCodec(AvroCodec):
     def _decode_unlisted(self, body: bytes) -> Any:
+        if body.startswith(documents.envelope().header):
+            return documents.DocumentCodec().decode(body)
         return carried.unwrap(body) if body.startswith(carried.envelope().header) else super()._decode_unlisted(body)
 
 

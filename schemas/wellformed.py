@@ -12,9 +12,13 @@ Skip = Callable[[bytes, int], int]
 """Takes the bytes and where a value starts; returns where it ends."""
 
 
+def skipper(canonical: Any) -> Skip:
+    return _compile(canonical, {})
+
+
 def body_checker(canonical: Any) -> Callable[[bytes, int], None]:
     """For a schema in canonical form, a function that raises unless one whole value fills the bytes."""
-    skip = _compile(canonical, {})
+    skip = skipper(canonical)
 
     def check(data: bytes, start: int) -> None:
         end = skip(data, start)

@@ -1,21 +1,28 @@
 """Reads a user's Avro container file as events, one for each record."""
 
+import itertools
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import fastavro
+from fastavro.schema import to_parsing_canonical_form
 
 from brokerlab.errors import InputError
+from brokerlab.producers.contract import Limits
+from brokerlab.schemas.wellformed import skipper
 from brokerlab.workloads.event import Event
+from brokerlab.workloads.records import ABSENT, check_depth, find, key_text, some_names
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         try:
-            yield fastavro.reader(file)
+            yield fastavro.block_reader(file)
         except InputError:
             raise
         except Exception as error:  # damage surfaces as the errors of fastavro and of each decompressor
@@ -27,14 +34,35 @@ def container_schema(path: Path) -> str:
         return str(reader.metadata["avro.schema"])
 
 
+def _records(reader: Any) -> Iterator[Any]:
+    """Each record's shape is checked first, so that a few bytes cannot claim a billion items."""
+    schema = fastavro.parse_schema(reader.writer_schema)
+    skip = skipper(json.loads(to_parsing_canonical_form(schema)))
+    for block in reader:
+        data, end = block.bytes_.getvalue(), 0
+        for _ in range(block.num_records):
+            start, end = end, skip(data, end)
+            if end - start > Limits.size:
+                raise OverflowError(f"the event has {end - start:,} bytes; the limit is {Limits.size:,}")
+            yield fastavro.schemaless_reader(BytesIO(data[start:end]), schema, None)
+
+
 def read_container(path: Path, key: str, id_prefix: str) -> Iterator[Event]:
+    """A record without the key has no key, unless none has it."""
+    first, keyed = None, False
     with _opened(path) as reader:
-        for number, record in enumerate(reader, 1):
-            if not isinstance(record, dict) or key not in record:
-                known = ", ".join(map(repr, record)) if isinstance(record, dict) else "none"
-                raise InputError(f"{path} has no field {key!r}; its fields are {known}")
-            found = record[key]
-            if isinstance(found, dict | list | bytes):
-                raise InputError(f"{path}, record {number}: the key must be text or a number")
-            text = "" if found is None else str(found)
-            yield Event(f"{id_prefix}-{number:07d}", text if text.strip() else None, record, f"record {number}")
+        records = _records(reader)
+        for number in itertools.count(1):
+            try:
+                if (record := next(records, ABSENT)) is ABSENT:
+                    break
+                if not isinstance(record, dict):
+                    raise ValueError("each event must be a record")
+                check_depth(record)
+                text = key_text(found := find(record, key))
+            except (ValueError, OverflowError, RecursionError) as error:
+                raise InputError(f"{path}, record {number}: {error}") from None
+            first, keyed = first or record, keyed or found is not ABSENT
+            yield Event(f"{id_prefix}-{number:07d}", text, record, f"record {number}")
+    if first is not None and not keyed:
+        raise InputError(f"{path} has no field {key!r}; its fields are {some_names(first)}")

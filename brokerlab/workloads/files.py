@@ -11,9 +11,11 @@ from brokerlab.producers.contract import Limits
 from brokerlab.producers.packing import Packer
 from brokerlab.schemas.carried import CarriedCodec
 from brokerlab.schemas.codecs import Codec
+from brokerlab.schemas.documents import DocumentCodec
 from brokerlab.schemas.orders import row_codec
 from brokerlab.workloads.containers import container_schema, read_container
 from brokerlab.workloads.event import Event
+from brokerlab.workloads.objects import is_json, read_objects
 from brokerlab.workloads.tables import read_table
 
 
@@ -24,7 +26,9 @@ class EventFile:
     encoding: str = "utf-8"
 
     def codec(self) -> Codec:
-        return CarriedCodec(container_schema(self.path)) if self._is_avro() else row_codec()
+        if self._is_avro():
+            return CarriedCodec(container_schema(self.path))
+        return DocumentCodec() if is_json(self.path, self.encoding) else row_codec()
 
     def events(self, id_prefix: str = "row", *, checked: bool = True) -> Iterator[Event]:
         """Streams the events. It may raise part of the way, so read it through `checked` before sending."""
@@ -62,4 +66,5 @@ class EventFile:
     def _read(self, id_prefix: str) -> Iterator[Event]:
         if self._is_avro():
             return read_container(self.path, self.key, id_prefix)
-        return read_table(self.path, self.key, self.encoding, id_prefix)
+        read = read_objects if is_json(self.path, self.encoding) else read_table
+        return read(self.path, self.key, self.encoding, id_prefix)

@@ -10,10 +10,8 @@ from typing import TextIO
 
 from brokerlab.errors import InputError
 from brokerlab.workloads.event import Event
+from brokerlab.workloads.records import MAX_RECORD, key_text, plain, some_names
 
-MAX_RECORD = 200_000
-"""Characters in one row. At four bytes each, the row still fits in an event."""
-MAX_KEY = 1000
 _HEADER_WITHIN_LINES = 50
 _SEPARATORS = ",;\t|"
 
@@ -72,11 +70,12 @@ def read_table(path: Path, key: str, encoding: str, id_prefix: str) -> Iterator[
             for cells in rows:
                 if any(cell.strip() for cell in cells):
                     value = _value(cells, header, lines)
-                    text = cells[header.key]
-                    if len(text) > MAX_KEY:
-                        raise lines.error(f"the key is over {MAX_KEY:,} characters")
+                    try:
+                        text = key_text(cells[header.key])
+                    except ValueError as error:
+                        raise lines.error(str(error)) from None
                     number = next(numbers)
-                    yield Event(f"{id_prefix}-{number:07d}", text if text.strip() else None, value, f"row {number}")
+                    yield Event(f"{id_prefix}-{number:07d}", text, value, f"row {number}")
                 lines.next_record()
         except csv.Error as error:
             raise lines.error(f"a quote is misplaced or not closed ({error})") from None
@@ -89,10 +88,6 @@ def _value(cells: list[str], header: _Header, lines: _Lines) -> dict[str, str]:
         raise lines.error(f"the row has {len(cells)} cells, but the header on line {header.line} has {len(names)}")
     pairs = enumerate(zip(names, cells, strict=False), 1)
     return {name or f"(column {place})": cell for place, (name, cell) in pairs if name or cell}
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.split()).casefold()
 
 
 def _split(lines: list[str], separator: str) -> list[str]:
@@ -112,7 +107,7 @@ def _find_header(lines: _Lines, path: Path, key: str) -> _Header:
     for index, line in enumerate(top):
         splits = {separator: _split(top[index:], separator) for separator in _SEPARATORS}
         widest = max([widest, *splits.values()], key=len)
-        naming = {s: cells for s, cells in splits.items() if _plain(key) in map(_plain, cells)}
+        naming = {s: cells for s, cells in splits.items() if plain(key) in map(plain, cells)}
         if not naming:
             continue
         separator = max(naming, key=lambda each: len(naming[each]))
@@ -125,12 +120,11 @@ def _find_header(lines: _Lines, path: Path, key: str) -> _Header:
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"{where}: two columns are named {twice[0]!r}")
         matches = [n for n, name in enumerate(names) if name == key.strip()]
-        matches = matches or [n for n, name in enumerate(names) if _plain(name) == _plain(key)]
+        matches = matches or [n for n, name in enumerate(names) if plain(name) == plain(key)]
         if len(matches) > 1:
             raise InputError(f"{where}: {key!r} could be {' or '.join(repr(names[n]) for n in matches)}")
         padded = len(names) > 1 and line.count(f"{separator} ") >= len(names) - 1
         return _Header(index + 1, separator, padded, names, matches[0])
     if not any(line.strip() for line in top):
         raise InputError(f"{path} is empty")
-    known = ", ".join(repr(name.strip()[:40]) for name in widest[:20])
-    raise InputError(f"{path} has no column {key!r}; its columns seem to be {known}")
+    raise InputError(f"{path} has no column {key!r}; its columns seem to be {some_names(widest)}")

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 from collections import Counter, defaultdict
+from decimal import Decimal
 
 import fastavro
 import pytest
@@ -141,3 +142,108 @@ def test_a_bad_container_is_refused_with_its_cause(tmp_path, records, cut, key, 
     fastavro.writer(out, {"type": "record", "name": "R", "fields": [{"name": "customer", "type": "string"}]}, records)
     with pytest.raises(InputError, match=cause):
         read(tmp_path, out.getvalue()[: -cut or None], key)
+
+
+OBJECTS = ['{"customer": {"id": 1.50}, "n": 1}', '{"customer": null, "n": "007"}', '{"n": 12345678901234567890.5}']
+LINES = "\n".join(OBJECTS) + "\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        LINES.rstrip(),
+        "\ufeff" + LINES,
+        LINES.replace("\n", "\r\n\r\n"),
+        LINES.replace("\n", ",\n"),
+        LINES.replace(", ", ",\n  "),
+        f"[{','.join(OBJECTS)}]",
+        "\n[\n  " + ",\n  ".join(OBJECTS) + "\n]\n",
+    ],
+    ids=ascii,
+)
+def test_json_as_people_save_it_reaches_a_default_consumer_with_no_number_changed(tmp_path, content):
+    events = read(tmp_path, content, "Customer.id")
+    codec = EventFile(tmp_path / "events", "").codec()
+    assert [(each.key, order_codec().decode(codec.encode(each.value))) for each in events] == [
+        ("1.50", {"customer": {"id": 1.5}, "n": 1}),
+        (None, {"customer": None, "n": "007"}),
+        (None, {"n": Decimal("12345678901234567890.5")}),
+    ]
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(json_values, min_size=1, max_size=4), st.booleans(), st.sampled_from([None, 1]))
+def test_any_json_value_comes_back_the_same(tmp_path_factory, values, as_array, indent):
+    objects = [{"customer": "k", "value": value} for value in values]
+    text = json.dumps(objects, indent=indent) if as_array else "\n".join(json.dumps(o, indent=indent) for o in objects)
+    assert [each.value for each in read(tmp_path_factory.getbasetemp(), text)] == objects
+
+
+def test_a_long_array_on_one_line_is_read_across_the_buffers_edges(tmp_path):
+    objects = [{"customer": str(n), "pad": "x" * (n * 997 % 150_000)} for n in range(200)]
+    assert [each.value for each in read(tmp_path, json.dumps(objects))] == objects
+
+
+@pytest.mark.parametrize(
+    ("key", "found"), [("a.b", "dotted"), ("a.c.1", "second"), ("a.c.0.d.e", "true"), (" A . C .1", "second")]
+)
+def test_a_dotted_key_finds_names_with_dots_and_items_of_lists(tmp_path, key, found):
+    content = '{"a.b": "dotted", "a": {"b": "nested", "c": [{"d.e": true}, "second"]}}'
+    assert read(tmp_path, content, key)[0].key == found
+
+
+def test_a_dotted_key_reaches_into_an_avro_record(tmp_path):
+    out, inner = io.BytesIO(), {"type": "record", "name": "C", "fields": [{"name": "id", "type": "long"}]}
+    schema = {"type": "record", "name": "R", "fields": [{"name": "customer", "type": ["null", inner]}]}
+    fastavro.writer(out, schema, [{"customer": {"id": 7}}, {"customer": None}])
+    assert [each.key for each in read(tmp_path, out.getvalue(), "customer.id")] == ["7", None]
+
+
+def test_a_few_avro_bytes_cannot_claim_endless_items(tmp_path):
+    out, nulls = io.BytesIO(), {"type": "array", "items": "null"}
+    schema = {"type": "record", "name": "R", "fields": [{"name": "customer", "type": nulls}]}
+    fastavro.writer(out, schema, [{"customer": [None] * 50_000}])
+    with pytest.raises(InputError, match="record 1: more items than bytes"):
+        read(tmp_path, out.getvalue())
+
+
+GOOD = '{"customer": "a"}\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("[]", "holds no events"),
+        ('{"buyer": 1}', "no field 'customer'; its first object's fields are 'buyer'"),
+        (GOOD + '{"customer": "b"\n' + GOOD, "line 2: not JSON"),
+        (GOOD + "7\n", "line 2: each event must be a JSON object"),
+        (f"[{GOOD},{GOOD}", "the array is not closed"),
+        (f"[{GOOD}{GOOD}]", "line 2: a comma is missing"),
+        (f"[{GOOD}]{GOOD}", "text follows the array"),
+        ('{"customer": 1, "customer": 2}', "two fields are named 'customer'"),
+        ('{"Customer": 1, "CUSTOMER": 2}', "could be 'Customer' or 'CUSTOMER'"),
+        ('{"customer": {"id": 1}}', "a dotted --key"),
+        ('{"customer": NaN}', "NaN is not JSON"),
+        ('{"customer": "é"}'.encode("latin-1"), "--encoding"),
+        (GOOD.encode("utf-16"), "--encoding"),
+        (GOOD + '{"customer": ' + "[" * 33 + "]" * 33 + "}", "line 2: it is nested more than 32 deep"),
+        ('{"customer": ' + "[" * 100_000, "nested more than 32 deep"),
+        ('{"customer": "' + "x" * 3_000_000 + '"}', "over 200,000 characters"),
+    ],
+    ids=lambda each: ascii(each[:40]),
+)
+def test_bad_json_is_refused_with_its_line_and_cause(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, content)
+
+
+def test_apaches_json_records_give_their_known_keys(data):
+    events = [list(EventFile(data / "avro" / name, "station").events()) for name in ("weather.json", "weather.avro")]
+    assert [(each.key, each.value) for each in events[0]] == [(each.key, each.value) for each in events[1]]
