@@ -15,7 +15,7 @@ from brokerlab.errors import InputError
 from brokerlab.measuring import figures, rounds
 from brokerlab.measuring.meter import hardware
 from brokerlab.measuring.plan import Plan
-from brokerlab.reports.progress import to_stderr
+from brokerlab.reports.progress import default as default_progress
 from brokerlab.reports.result import BenchResult
 from brokerlab.transport.addresses import Broker
 from brokerlab.trials import runs
@@ -52,7 +52,7 @@ def bench(
     if nodes and any(given.values()):
         raise InputError("--nodes starts local brokers, so it does not go with --kafka or --rabbitmq")
     found = {} if nodes else {name: each for name in brokers if (each := lookup.find(name, given[name]))}
-    say, measured = progress or to_stderr, []
+    say, measured = progress or default_progress(), []
     versions: dict[Broker, str | None] = {}
     folder = runs.choose_folder(None if out is None else Path(out))
     try:
@@ -80,4 +80,7 @@ def bench(
         "comparisons": figures.compare(measured),
     }
     runs.save_result(folder, result)
-    return BenchResult(result, folder)
+    saved = BenchResult(result, folder)
+    saved.write_report()
+    say(f"Report: {saved.report}")
+    return saved

@@ -13,7 +13,7 @@ from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import InputError
 from brokerlab.lanes.catalogue import LANES, promises_of
-from brokerlab.reports.progress import to_stderr
+from brokerlab.reports.progress import default as default_progress
 from brokerlab.reports.result import Result
 from brokerlab.scenarios._catalogue import select
 from brokerlab.transport.addresses import Broker
@@ -41,7 +41,7 @@ def compare(
     out: str | os.PathLike[str] | None = None,
     kafka: str | None = None,
     rabbitmq: str | None = None,
-    progress: Say = to_stderr,
+    progress: Say | None = None,
 ) -> Result:
     """Run `brokerlab compare`. Bad input raises InputError before any broker starts."""
     variants = select(scenarios, everything=all)
@@ -53,13 +53,14 @@ def compare(
     if (events is None) != (key is None):
         raise InputError("--events and --key go together: name the file, and its column that holds the key")
     file = EventFile(Path(events), key, encoding) if events is not None and key is not None else None
-    file_events = _load(file) if file else []
+    file_events = load_events(file) if file else []
     if handler:
         load_handler(handler)
     given: dict[Broker, str | None] = {"kafka": kafka, "rabbitmq": rabbitmq}
     shared = [each.lane for each in trials if not each.variant.nodes and not each.exemption]
     found = {lane.broker: lookup.find(lane.broker, given[lane.broker]) for lane in shared}
     run = Run(f"brokerlab-{os.urandom(4).hex()}", seed, file, file_events, handler)
+    progress = progress or default_progress()
     folder = runs.choose_folder(None if out is None else Path(out))
 
     with ExitStack() as stack:
@@ -77,6 +78,7 @@ def compare(
             "brokerlab": importlib.metadata.version("brokerlab"),
             "events": _describe(file, file_events),
             "handler": handler,
+            "asked": [*scenarios, *["--all"] * all],
             "settings": dict(settings or {}),
             "trials": [
                 {"scenario": t.variant.scenario.name, "variant": t.variant.name, "lane": t.lane.name} for t in trials
@@ -86,12 +88,14 @@ def compare(
         schedule = Schedule(run, folder, endpoints, set(started), progress)
         schedule.run(trials)
     runs.save_about(folder, about | {"brokers": schedule.versions | shared_versions, "own_brokers": schedule.versions})
-    result = runs.check_run(folder)
-    runs.save_result(folder, result)
-    return Result(result, folder)
+    result = Result(runs.check_run(folder), folder)
+    runs.save_result(folder, result.data)
+    result.write_report()
+    progress(f"Report: {result.report}")
+    return result
 
 
-def _load(file: EventFile) -> list[Event]:
+def load_events(file: EventFile) -> list[Event]:
     events = list(islice(file.events(), MAX_EVENTS + 1))
     if len(events) > MAX_EVENTS:
         raise InputError(f"{file.path} holds over {MAX_EVENTS:,} events, the most that a comparison sends")
@@ -105,6 +109,7 @@ def _describe(file: EventFile | None, events: Iterable[Event]) -> dict[str, Any]
     return {
         "file": file.path.name,
         "key": file.key,
+        "encoding": file.encoding,
         "count": len(keys),
         "keys": len(set(keys) - {None}),
         "keyless": keys.count(None),

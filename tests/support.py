@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -42,6 +43,11 @@ def conda_program(package, series):
         return conda_package(package, series, print) / "bin"
     except BrokerError as error:
         missing(f"{package}: {error}")
+
+
+def program(name):
+    """One that .ci/run installs from Debian."""
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin") or missing(name)
 
 
 def until(condition, seconds=60):

@@ -13,7 +13,7 @@ from brokerlab.brokers import lookup
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.catalogue import LANES, promises_of
 from brokerlab.lanes.topic import Topic, check_name
-from brokerlab.reports.words import inert
+from brokerlab.reports.progress import to_stderr
 from brokerlab.schemas.avro import AvroCodec
 from brokerlab.schemas.codecs import BytesCodec, Codec, JsonCodec
 from brokerlab.schemas.orders import order_codec
@@ -25,8 +25,8 @@ RabbitMQ = Annotated[str | None, Option(metavar="URL", help="Your own RabbitMQ. 
 LaneName = Annotated[str, Option("--lane", metavar="LANE", help=f"One of {', '.join(LANES)}.")]
 TopicName = Annotated[str, Option("--topic", metavar="TOPIC")]
 GroupName = Annotated[str, Option("--group", metavar="GROUP")]
-Events = Annotated[Path | None, Option(metavar="FILE", help="Send this file's rows in place of generated orders.")]
-Key = Annotated[str | None, Option(metavar="COLUMN", help="The file's column that holds each event's key.")]
+Events = Annotated[Path | None, Option(metavar="FILE", help="Send this CSV, TSV, JSON or Avro file's events.")]
+Key = Annotated[str | None, Option(metavar="COLUMN", help="Its column, or dotted path, that holds the key.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The file's text encoding.")]
 HandlerSpec = Annotated[str | None, Option("--handler", metavar="MODULE:FUNCTION", help="Your function, as the work.")]
 Format = Annotated[str, Option("--format", metavar="avro|json|bytes", help="How values are encoded.")]
@@ -37,8 +37,7 @@ Schemas = Annotated[
 Suffix = Annotated[str, Option("--dlt-suffix", metavar="SUFFIX", help="Ends the name of Kafka's dead-letter topic.")]
 
 
-def say(line: str) -> None:
-    print(inert(line), file=sys.stderr, flush=True)
+say = to_stderr
 
 
 def _jsonable(value: Any) -> Any:

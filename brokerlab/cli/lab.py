@@ -1,4 +1,4 @@
-"""compare, bench, scenarios and check."""
+"""compare, bench, scenarios, check and report."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +9,8 @@ from typer import Argument, Exit, Option
 from brokerlab import benchmarking, comparison
 from brokerlab.cli.common import Encoding, Events, HandlerSpec, Json, Kafka, Key, RabbitMQ, print_json, say
 from brokerlab.errors import InputError
-from brokerlab.reports.result import BenchResult, Result
+from brokerlab.reports.result import BenchResult, Result, load
 from brokerlab.scenarios._catalogue import catalogue
-from brokerlab.trials.runs import check_run
 
 Lanes = Annotated[list[str] | None, Option("--lane", metavar="LANE", help="Repeat for several.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: under brokerlab-runs.")]
@@ -104,9 +103,16 @@ def bench(
 
 def check(run_dir: Path, as_json: Json = False) -> None:
     """Judge a saved run again, from its histories. It needs no broker."""
-    result = Result(check_run(run_dir), run_dir)
+    result = load(run_dir)
     _show(result, as_json)
     raise Exit(result.exit_status)
+
+
+def report(run_dir: Path) -> None:
+    """Write a saved run's report.html again, and print its path. It needs no broker."""
+    result = load(run_dir)
+    result.write_report()
+    print(result.report)
 
 
 def scenarios(as_json: Json = False) -> None:
@@ -130,7 +136,7 @@ def scenarios(as_json: Json = False) -> None:
 
 def _finish(result: Result | BenchResult, as_json: bool) -> None:
     _show(result, as_json)
-    say(f"Saved in {result.folder}")
+    say(f"Saved in {result.folder}: open its {result.report.name} in a browser")
     raise Exit(result.exit_status)
 
 

@@ -1,7 +1,20 @@
 """Where a run says how far it has got."""
 
 import sys
+from collections.abc import Callable
+
+from brokerlab.reports.words import inert
 
 
 def to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    print(inert(line), file=sys.stderr, flush=True)
+
+
+def default() -> Callable[[str], None]:
+    """In a notebook, one line that changes."""
+    if "ipykernel" not in sys.modules:
+        return to_stderr
+    from IPython.display import display
+
+    handle = display({"text/plain": ""}, raw=True, display_id=True)
+    return lambda line: handle.update({"text/plain": inert(line)}, raw=True)

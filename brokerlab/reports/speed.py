@@ -13,7 +13,7 @@ from brokerlab.reports.words import inert, listed, versions
 
 Figure = dict[str, Any]
 
-COSTS = "CPU is in microseconds for each event, and memory is the peak in MiB: clients / brokers."
+COSTS = "CPU time is for each event, and MiB is peak memory. Both are given as clients / brokers."
 LIMITS = (
     'Limit "client": a client process used a whole core. "machine": clients and brokers together used every core. '
     '"broker": the clients were waiting for the broker, its disk or the network.'
@@ -37,13 +37,17 @@ class Section:
     findings: list[str]
 
     @property
+    def name(self) -> str:
+        return self.title.rpartition(", in ")[0]
+
+    @property
     def is_latency(self) -> bool:
         return bool(self.figures[0]["measure"] == "latency")
 
     @property
     def columns(self) -> list[str]:
         values = ["p50", "p99 (low-high)", "p99.9", "max"] if self.is_latency else ["median (low-high)", "limit"]
-        return ["", "fsync", *values, "CPU", "memory", "check"]
+        return ["", "fsync", *values, "CPU µs", "MiB", "check"]
 
     @property
     def rows(self) -> list[list[str]]:
@@ -129,6 +133,13 @@ def _promised(promises: dict[str, str]) -> list[str]:
     return [f"order {words}" if name == "order" else words for name, words in promises.items()]
 
 
+def checked(result: dict[str, Any]) -> str:
+    failed = dict.fromkeys(each["entrant"] for each in result["figures"] if not each["check"]["passed"])
+    if failed:
+        return f"The check for loss and order FAILED on {listed(failed)}."
+    return "No event was lost, and none was reordered where its lane promises order."
+
+
 def conditions(result: dict[str, Any]) -> list[str]:
     machine, settings = result["hardware"], result["settings"]
     return [
@@ -160,4 +171,4 @@ def _parts(result: dict[str, Any]) -> Iterator[RenderableType]:
         yield table
         yield from (Text(f"  » {inert(line)}", "italic") for line in section.findings)
     yield Text()
-    yield from (Text(inert(line), "dim") for line in (*guarantees(result), COSTS, LIMITS))
+    yield from (Text(inert(line), "dim") for line in (checked(result), *guarantees(result), COSTS, LIMITS))

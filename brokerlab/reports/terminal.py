@@ -1,6 +1,5 @@
 """The result as a table with a column for each lane, and a sentence under each variant."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from brokerlab.reports.words import Trial, by_variant, figure, inert, sentence, versions
+from brokerlab.reports.words import Trial, by_variant, figure, heading, inert, sentence, verdicts
 
 _MARKS = {
     "as-expected": ("✓ as expected", "green"),
@@ -40,7 +39,7 @@ def _grid(lanes: Sequence[str]) -> Table:
 def _parts(result: dict[str, Any]) -> Iterator[RenderableType]:
     trials = result["trials"]
     lanes = list(dict.fromkeys(trial["lane"] for trial in trials))
-    yield _text(f"{versions(result)}, seed {result['seed']}, {_events(result['events'])}")
+    yield _text(heading(result))
     last_scenario = None
     for (scenario, variant), row in by_variant(trials).items():
         yield Text()
@@ -58,16 +57,7 @@ def _parts(result: dict[str, Any]) -> Iterator[RenderableType]:
     yield Text()
     for lane, supplied in {trial["lane"]: trial["supplied"] for trial in trials if trial["supplied"]}.items():
         yield _text(f"On {lane}, brokerlab {supplied}.", "dim")
-    verdicts = Counter(trial["verdict"] for trial in trials)
-    yield _text(", ".join(f"{count} {verdict.replace('-', ' ')}" for verdict, count in verdicts.items()), "bold")
-
-
-def _events(events: dict[str, Any]) -> str:
-    if "file" not in events:
-        return "generated orders"
-    return (
-        f"{events['count']:,} events from {events['file']} ({events['keys']:,} keys, {events['keyless']:,} with no key)"
-    )
+    yield _text(verdicts(trials), "bold")
 
 
 def _variant(row: list[Trial], lanes: Sequence[str]) -> Table:
@@ -77,18 +67,23 @@ def _variant(row: list[Trial], lanes: Sequence[str]) -> Table:
     narrow = len(lanes) > 4
     grid.add_row("", *(_text(lane.replace("-", " ") if narrow else lane, "bold") for lane in lanes))
     grid.add_row("  verdict", *(Text(*_MARKS[trial["verdict"]]) for trial in ordered))
-    counts = [_counts(trial) for trial in ordered]
-    measures = [{n.replace("_", " "): figure(v) for n, v in trial["measures"].items()} for trial in ordered]
-    rows = [
+    for label, cells in rows(ordered):
+        grid.add_row(Padding(_text(label), (0, 0, 0, 2)), *map(_text, cells))
+    return grid
+
+
+def rows(trials: Sequence[Trial]) -> list[tuple[str, list[str]]]:
+    """One variant's counts that are not 0 everywhere, and its measures, with a cell for each trial."""
+    counts = [_counts(trial) for trial in trials]
+    measures = [{n.replace("_", " "): figure(v) for n, v in trial["measures"].items()} for trial in trials]
+    found = [
         (label, counts)
         for label in dict.fromkeys(label for each in counts for label in each)
         if label.endswith("handled") or any(each.get(label, "0") != "0" for each in counts)
     ]
     labels = list(dict.fromkeys(label for each in measures for label in each))
-    rows += [(label, measures) for label in sorted(labels, key=lambda each: not each.endswith(("before", "after")))]
-    for label, cells in rows:
-        grid.add_row(Padding(_text(label), (0, 0, 0, 2)), *(_text(each.get(label, "")) for each in cells))
-    return grid
+    found += [(label, measures) for label in sorted(labels, key=lambda each: not each.endswith(("before", "after")))]
+    return [(label, [each.get(label, "") for each in cells]) for label, cells in found]
 
 
 def _counts(trial: Trial) -> dict[str, str]:

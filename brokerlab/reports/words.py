@@ -1,6 +1,7 @@
 """A result in plain words."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from brokerlab.transport.addresses import TITLES
@@ -33,6 +34,24 @@ def versions(result: dict[str, Any]) -> str:
     return listed(named or ["No broker"])
 
 
+def heading(result: dict[str, Any]) -> str:
+    events = result["events"]
+    source = "generated orders"
+    if "file" in events:
+        keys = f"{events['keys']:,} keys, {events['keyless']:,} with no key"
+        source = f"{events['count']:,} events from {events['file']} ({keys})"
+    return f"{versions(result)}, seed {result['seed']}, {source}"
+
+
+def verdicts(trials: Iterable[Trial]) -> str:
+    counts = Counter(trial["verdict"] for trial in trials)
+    return ", ".join(f"{count} {verdict.replace('-', ' ')}" for verdict, count in counts.items())
+
+
+def shortened(key: str) -> str:
+    return key if len(key) <= 40 else key[:39] + "…"
+
+
 def by_variant(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:
     grouped: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
@@ -43,6 +62,32 @@ def by_variant(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:
 def mishaps(trial: Trial) -> list[tuple[str, str]]:
     """The group and name of each count that is not 0, but handled, the gravest first."""
     return [(group, count) for count in _MISHAPS for group, counts in trial["groups"].items() if counts[count]]
+
+
+def total(trial: Trial, count: str) -> int:
+    return sum(counts[count] for counts in trial["groups"].values())
+
+
+def outcome(trial: Trial) -> str:
+    """In a few words, for a cell of a table."""
+    if trial["verdict"] in ("not-applicable", "inconclusive"):
+        return "does not apply" if trial["verdict"] == "not-applicable" else "could not tell"
+    found = [f"{total(trial, count):,} {words}" for count, words in _MISHAPS.items() if total(trial, count)]
+    found += [f"{trial[how]:,} sends {how}" for how in ("refused", "unknown") if trial[how]]
+    return ("UNEXPECTED: " if trial["verdict"] == "unexpected" else "") + (", ".join(found) or "all once, in order")
+
+
+def gravity(trial: Trial) -> str:
+    return "loss" if total(trial, "lost") else "blemish" if mishaps(trial) else ""
+
+
+def anomalies(trials: Iterable[Trial]) -> Iterator[tuple[str, str, list[str]]]:
+    """Each example in words, with its group and the ids of its events."""
+    for trial in trials:
+        for group, count in mishaps(trial):
+            for event in trial["examples"][group][count]:
+                ids = [each["id"] for each in (event, event.get("overtaken_by")) if each]
+                yield f"{trial['lane']}: {_example(event, count, _MISHAPS[count])}", group, ids
 
 
 def sentence(trials: Sequence[Trial]) -> list[str]:
@@ -67,7 +112,8 @@ def _clause(trials: Sequence[Trial], *, everywhere: bool) -> str:
         listed(_amount(trials, *each) for each in found) if found else "every event was handled once and in order"
     )
     source = f"on {first['lane']}, " if trials[1:] else ""
-    example = f" ({source}{_example(first, *found[0])})" if found else ""
+    examples = (_example(first["examples"][group][count][0], count, "one") for group, count in found)
+    example = f" ({source}{next(examples)})" if found else ""
     if first["verdict"] == "unexpected":
         return f"{where} {happened}{example}, which was not expected: {', '.join(first['problems'])}"
     return f"{where} {happened}{example}, because {first['reason']}"
@@ -82,15 +128,14 @@ def _amount(trials: Sequence[Trial], group: str, count: str) -> str:
     return f"{events} {_MISHAPS[count]}" + (f" by {group}" if len(trials[0]["groups"]) > 1 else "")
 
 
-def _example(trial: Trial, group: str, count: str) -> str:
-    event = trial["examples"][group][count][0]
+def _example(event: dict[str, Any], count: str, fate: str) -> str:
     key = event["key"]
-    name = event["label"] if key is None else f"{key if len(key) <= 40 else key[:39] + '…'}'s {event['label']}"
+    name = event["label"] if key is None else f"{shortened(key)}'s {event['label']}"
     if count == "reordered":
         return f"{name} was handled after {event['overtaken_by']['label']}"
     if count == "duplicated":
         return f"{name} was handled {'twice' if event['times'] == 2 else str(event['times']) + ' times'}"
-    return f"{name} was one" + (f", with {event['reason'][:120]}" if event.get("reason") else "")
+    return f"{name} was {fate}" + (f", with {event['reason'][:120]}" if event.get("reason") else "")
 
 
 def figure(value: Any) -> str:

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from brokerlab.errors import InputError
+from brokerlab.trials import timeline
 from brokerlab.trials.checker import check
 from brokerlab.trials.history import FILE_NAME, read_history
 
 FORMAT = 1
 _ABOUT, _RESULT, _TRIALS = "run.json", "result.json", "trials"
+_DRAWN_IN_ALL, _DRAWN_IN_ONE = 40_000, 1200
+"""Events, which keeps a report under 10 MB."""
 
 
 def choose_folder(out: Path | None) -> Path:
@@ -63,7 +66,7 @@ def check_run(folder: Path) -> dict[str, Any]:
         version, trials = about["format"], about["trials"]
         if version != FORMAT:
             raise InputError(f"{folder} has format {version}, which needs a newer brokerlab")
-        planned = {".".join(each[part] for part in ("scenario", "variant", "lane")): each for each in trials}
+        planned = {_name(each): each for each in trials}
     except OSError as error:
         raise InputError(f"{folder} is not a run's folder: {_ABOUT}: {error.strerror}") from None
     except InputError:
@@ -75,3 +78,40 @@ def check_run(folder: Path) -> dict[str, Any]:
         for name, each in planned.items()
     ]
     return {**about, "trials": checked}
+
+
+def saved_benchmark(folder: Path) -> dict[str, Any] | None:
+    """None if the folder holds no benchmark."""
+    if (folder / _ABOUT).exists() or not (folder / _RESULT).is_file():
+        return None
+    try:
+        saved: dict[str, Any] = json.loads((folder / _RESULT).read_bytes())
+        version, kind = saved["format"], saved.get("kind")
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{folder / _RESULT} is damaged: {type(error).__name__}: {error}") from None
+    if version != FORMAT:
+        raise InputError(f"{folder} has format {version}, which needs a newer brokerlab")
+    return saved if kind == "bench" else None
+
+
+def timelines(folder: Path, trials: list[dict[str, Any]]) -> dict[tuple[str, str], dict[str, dict[str, Any]]]:
+    """By scenario and variant, and then by lane. Every lane of a variant draws the same events."""
+    most = min(_DRAWN_IN_ONE, _DRAWN_IN_ALL // max(1, len(trials)))
+    variants: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for trial in (each for each in trials if each["sent"]):
+        variants.setdefault((trial["scenario"], trial["variant"]), []).append(trial)
+    found = {}
+    for name, row in variants.items():
+        paths = {each["lane"]: trial_folder(folder, _name(each)) / FILE_NAME for each in row}
+        listed = (
+            each for t in row for counts in t["examples"].values() for n, each in counts.items() if n != "handled"
+        )
+        examples = {each["id"] for events in listed for e in events for each in (e, e.get("overtaken_by", e))}
+        fullest = max(row, key=lambda each: each["sent"])["lane"]
+        chosen = timeline.choose(read_history(paths[fullest]), examples, most)
+        found[name] = timeline.of_lanes({lane: read_history(path) for lane, path in paths.items()}, chosen, most)
+    return found
+
+
+def _name(trial: dict[str, Any]) -> str:
+    return ".".join(trial[part] for part in ("scenario", "variant", "lane"))

@@ -1,0 +1,127 @@
+"""Static charts, as SVG. A series differs from the others in its dashes too, not in colour alone."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from brokerlab.lanes.catalogue import LANES
+
+_COLOURS = ["#0072b2", "#56b4e9", "#999999", "#d55e00", "#009e73", "#cc79a7", "#222222", "#e69f00"]
+_DASHES = [[1, 0], [8, 2, 2, 2], [1, 2], [6, 3], [2, 2], [10, 3], [4, 1], [8, 6]]
+_ORDER = [*LANES, "kafka flush.messages=1", "kafka-share flush.messages=1"]
+_LOGARITHMIC = {"scale": {"type": "log"}, "axis": {"grid": False}}
+_CONFIG = {
+    "view": {"stroke": None},
+    "axis": {"tickCount": 4, "labelFontSize": 11, "titleFontWeight": "normal", "gridColor": "#eee"},
+    "legend": {
+        "orient": "bottom",
+        "columns": 2,
+        "title": None,
+        "symbolSize": 600,
+        "labelFontSize": 11,
+        "columnPadding": 24,
+    },
+    "padding": {"left": 20, "right": 24, "top": 4, "bottom": 4},
+    "title": {"anchor": "start", "frame": "bounds", "fontSize": 13},
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Chart:
+    title: str
+    spec: Mapping[str, Any]
+
+    def svg(self) -> str:
+        import vl_convert  # slow to load
+
+        return vl_convert.vegalite_to_svg({"title": self.title, "config": _CONFIG, **self.spec}, allowed_base_urls=[])
+
+    _repr_svg_ = svg
+
+    def __repr__(self) -> str:
+        return f"Chart({self.title!r})"
+
+
+def lines(
+    title: str, series: Mapping[str, Iterable[Sequence[Any]]], x: str, y: str, *, steps: bool = False, log: bool = False
+) -> Chart:
+    """With `log`, the y axis is logarithmic and x holds names."""
+    names = list(series)
+    places = [_ORDER.index(name) if name in _ORDER else 0 for name in names]
+    values = [{"lane": n, "x": a, "y": max(b, 0.01) if log else b} for n, points in series.items() for a, b in points]
+    across = {"type": "ordinal", "sort": None, "axis": {"labelAngle": 0}} if log else {"type": "quantitative"}
+    return Chart(
+        title,
+        {
+            "width": 260,
+            "height": 130,
+            "data": {"values": values},
+            "mark": {"type": "line", "interpolate": "step-after" if steps else "linear", "aria": False},
+            "encoding": {
+                "x": {"field": "x", "title": x, **across},
+                "y": {"field": "y", "title": y, "type": "quantitative", **(_LOGARITHMIC if log else {})},
+                "color": {"field": "lane", "scale": {"domain": names, "range": [_COLOURS[n] for n in places]}},
+                "strokeDash": {"field": "lane", "scale": {"domain": names, "range": [_DASHES[n] for n in places]}},
+            },
+        },
+    )
+
+
+def bars(title: str, rows: Sequence[Mapping[str, Any]], unit: str) -> Chart:
+    """Each row has a name, a panel and a median, and perhaps a low and a high."""
+    along = {"type": "quantitative", "title": unit, "axis": {"format": "~s"}}
+    layers: list[dict[str, Any]] = [
+        {"mark": {"type": "bar", "color": "#8fbcdb"}, "encoding": {"x": {"field": "median", **along}}}
+    ]
+    if all("low" in row for row in rows):
+        ends = {"x": {"field": "low", **along}, "x2": {"field": "high"}}
+        layers.append({"mark": {"type": "errorbar", "ticks": True, "size": 8}, "encoding": ends})
+    header = {"labelAngle": 0, "labelOrient": "top", "labelAnchor": "start", "labelPadding": 2, "labelLimit": 320}
+    return Chart(
+        title,
+        {
+            "data": {"values": list(rows)},
+            "facet": {
+                "row": {
+                    "field": "panel",
+                    "title": None,
+                    "sort": list(dict.fromkeys(row["panel"] for row in rows)),
+                    "header": header,
+                }
+            },
+            "spacing": 6,
+            "resolve": {"scale": {"y": "independent"}},
+            "spec": {
+                "width": 190,
+                "height": {"step": 17},
+                "encoding": {"y": {"field": "name", "type": "nominal", "title": None, "sort": None}},
+                "layer": layers,
+            },
+        },
+    )
+
+
+def of_timelines(timelines: Mapping[str, Mapping[str, Any]]) -> dict[str, Chart]:
+    def each(name: str) -> dict[str, Any]:
+        return {lane: timeline[name] for lane, timeline in timelines.items()}
+
+    since = "seconds since the first send"
+    latency = {
+        lane: [(f"p{p}" if p < 100 else "max", ms) for p, ms in points] for lane, points in each("latency").items()
+    }
+    return {
+        "backlog": lines("Backlog of all groups", each("backlog"), since, "events", steps=True),
+        "rate": lines("Rate of handling", each("rate"), since, "events/s", steps=True),
+        "latency": lines("From send to handled", latency, "percentile", "ms", log=True),
+    }
+
+
+def of_figures(title: str, figures: Sequence[Mapping[str, Any]]) -> Chart:
+    if figures[0]["measure"] == "latency":
+        series = {f["entrant"]: [(n, each["median"]) for n, each in f["percentiles"].items()] for f in figures}
+        return lines(title, series, "percentile", "ms", log=True)
+    rows = [
+        {"name": each["entrant"], "panel": each["guarantees"]["sync"]} | {n: each[n] for n in ("median", "low", "high")}
+        for each in figures
+    ]
+    return bars(title, rows, "events/s: median, lowest and highest")
