@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint bench peers
+.PHONY: compare test lint bench peers notebook
 
 compare: .venv/.product
 	@$(BIN)/brokerlab compare $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev peers
 	$(BIN)/pytest tests/benchmarks --benchmark-enable --benchmark-autosave --benchmark-columns=median,iqr,ops $(ARGS)
+
+notebook: .venv/.notebook
+	$(BIN)/jupyter lab notebooks $(ARGS)
 
 peers: .venv/peers/.installed
 
@@ -35,6 +38,11 @@ $(BIN)/pip:
 	@echo "Installing brokerlab into .venv" >&2
 	@$(BIN)/pip install --quiet --editable . >&2
 	@touch $@
+
+.venv/.notebook: pyproject.toml | $(BIN)/pip
+	@echo "Installing brokerlab and JupyterLab into .venv" >&2
+	@$(BIN)/pip install --quiet --editable '.[notebook]' >&2
+	@touch $@ .venv/.product
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing brokerlab and its test tools into .venv" >&2

@@ -3,68 +3,68 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from brokerlab.consumers.contract import DoNotRetry, Message
-from brokerlab.consumers.dead_letters import DeadLetter
-from brokerlab.consumers.inbox import Inbox
-from brokerlab.consumers.loop import Consumer
-from brokerlab.consumers.policies import Retry
-from brokerlab.errors import BrokerError, BrokerlabError, InputError, Undecodable, Unreachable
-from brokerlab.lanes.topic import Topic
-from brokerlab.producers.contract import BufferFull, Receipt, SendError
-from brokerlab.producers.outbox import Outbox
-from brokerlab.producers.producer import Producer
-from brokerlab.schemas.avro import AvroCodec
-from brokerlab.schemas.codecs import BytesCodec, JsonCodec
-from brokerlab.schemas.orders import OrderEvent, order_codec
-
 if TYPE_CHECKING:
-    from brokerlab.benchmarking import bench
-    from brokerlab.comparison import compare
-    from brokerlab.trials.expectation import Expect
-    from brokerlab.trials.roles import Kill
-    from brokerlab.trials.scenario import Scenario
+    from brokerlab.benchmarking import bench as bench
+    from brokerlab.brokers.handheld import LocalBrokers as LocalBrokers
+    from brokerlab.comparison import compare as compare
+    from brokerlab.consumers.contract import DoNotRetry as DoNotRetry
+    from brokerlab.consumers.contract import Message as Message
+    from brokerlab.consumers.dead_letters import DeadLetter as DeadLetter
+    from brokerlab.consumers.inbox import Inbox as Inbox
+    from brokerlab.consumers.loop import Consumer as Consumer
+    from brokerlab.consumers.policies import Retry as Retry
+    from brokerlab.errors import BrokerError as BrokerError
+    from brokerlab.errors import BrokerlabError as BrokerlabError
+    from brokerlab.errors import InputError as InputError
+    from brokerlab.errors import Undecodable as Undecodable
+    from brokerlab.errors import Unreachable as Unreachable
+    from brokerlab.lanes.topic import Topic as Topic
+    from brokerlab.producers.contract import BufferFull as BufferFull
+    from brokerlab.producers.contract import Receipt as Receipt
+    from brokerlab.producers.contract import SendError as SendError
+    from brokerlab.producers.outbox import Outbox as Outbox
+    from brokerlab.producers.producer import Producer as Producer
+    from brokerlab.schemas.avro import AvroCodec as AvroCodec
+    from brokerlab.schemas.codecs import BytesCodec as BytesCodec
+    from brokerlab.schemas.codecs import JsonCodec as JsonCodec
+    from brokerlab.schemas.orders import OrderEvent as OrderEvent
+    from brokerlab.schemas.orders import order_codec as order_codec
+    from brokerlab.trials.expectation import Expect as Expect
+    from brokerlab.trials.roles import Kill as Kill
+    from brokerlab.trials.scenario import Scenario as Scenario
 
-_LAB = {
-    "bench": "benchmarking",
-    "compare": "comparison",
-    "Expect": "trials.expectation",
-    "Kill": "trials.roles",
-    "Scenario": "trials.scenario",
+_NAMES = {
+    "benchmarking": ["bench"],
+    "brokers.handheld": ["LocalBrokers"],
+    "comparison": ["compare"],
+    "consumers.contract": ["DoNotRetry", "Message"],
+    "consumers.dead_letters": ["DeadLetter"],
+    "consumers.inbox": ["Inbox"],
+    "consumers.loop": ["Consumer"],
+    "consumers.policies": ["Retry"],
+    "errors": ["BrokerError", "BrokerlabError", "InputError", "Undecodable", "Unreachable"],
+    "lanes.topic": ["Topic"],
+    "producers.contract": ["BufferFull", "Receipt", "SendError"],
+    "producers.outbox": ["Outbox"],
+    "producers.producer": ["Producer"],
+    "schemas.avro": ["AvroCodec"],
+    "schemas.codecs": ["BytesCodec", "JsonCodec"],
+    "schemas.orders": ["OrderEvent", "order_codec"],
+    "trials.expectation": ["Expect"],
+    "trials.roles": ["Kill"],
+    "trials.scenario": ["Scenario"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
-__all__ = [
-    "AvroCodec",
-    "BrokerError",
-    "BrokerlabError",
-    "BufferFull",
-    "BytesCodec",
-    "Consumer",
-    "DeadLetter",
-    "DoNotRetry",
-    "Expect",
-    "Inbox",
-    "InputError",
-    "JsonCodec",
-    "Kill",
-    "Message",
-    "OrderEvent",
-    "Outbox",
-    "Producer",
-    "Receipt",
-    "Retry",
-    "Scenario",
-    "SendError",
-    "Topic",
-    "Undecodable",
-    "Unreachable",
-    "bench",
-    "compare",
-    "order_codec",
-]
+if not TYPE_CHECKING:  # a type checker must still find a misspelt name
+    __all__ = sorted(_HOMES)
 
+    def __getattr__(name: str) -> Any:
+        """Each part loads on demand: a service never pays for the lab, nor a test run for the plugin."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'brokerlab' has no attribute {name!r}")
+        globals()[name] = found = getattr(importlib.import_module(f"brokerlab.{_HOMES[name]}"), name)
+        return found
 
-def __getattr__(name: str) -> Any:
-    """The lab loads on demand: a service that only sends and handles never pays for it."""
-    if name in _LAB:
-        return getattr(importlib.import_module(f"brokerlab.{_LAB[name]}"), name)
-    raise AttributeError(f"module 'brokerlab' has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return __all__

@@ -61,7 +61,8 @@ class Crew:
             "-m",
             "brokerlab.trials.worker",
         ]  # -P: the user's files shadow nothing
-        worker = Worker(name, group, Child(command, self._folder / f"{name}.log"), self.view.workers[name])
+        child = Child(command, self._folder / f"{name}.log", cwd=venue.workplace.folder if venue.workplace else None)
+        worker = Worker(name, group, child, self.view.workers[name])
         self.workers.append(worker)
         worker.tell((part, venue, name, *details))
         return worker

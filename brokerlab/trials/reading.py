@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import random
 import sqlite3
+import sys
 import time
 import zlib
 from collections import Counter
@@ -35,6 +36,7 @@ class Poisoned(Exception):
 class _Work:
     def __init__(self, venue: Venue, role: Reader, record: Recorder, keys: Mapping[str, str], topic: Topic) -> None:
         self._venue, self._role, self._record, self._keys, self._topic = venue, role, record, keys, topic
+        sys.path[:0] = venue.workplace.import_path if venue.workplace else ()
         self._user = load_handler(venue.handler) if venue.handler else None
         self._user_seconds = 0.0
         self._started = itertools.count(1)

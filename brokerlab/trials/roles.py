@@ -14,6 +14,14 @@ from brokerlab.workloads.files import EventFile
 
 
 @dataclass(frozen=True)
+class Workplace:
+    """A current folder and an import path for workers, in place of the command's own."""
+
+    folder: Path
+    import_path: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Venue:
     """Where a trial happens."""
 
@@ -25,6 +33,7 @@ class Venue:
     options: Mapping[str, Any] = field(repr=False)
     file: EventFile | None
     handler: str | None
+    workplace: Workplace | None = None
 
     def recorder(self, **always: Any) -> Recorder:
         return Recorder(self.folder / FILE_NAME, self.epoch, **always)

@@ -18,7 +18,7 @@ from brokerlab.trials.expectation import Expect
 from brokerlab.trials.history import FORMAT
 from brokerlab.trials.params import Params
 from brokerlab.trials.reading import TURNS
-from brokerlab.trials.roles import Venue
+from brokerlab.trials.roles import Venue, Workplace
 from brokerlab.trials.scenario import Variant
 from brokerlab.trials.stage import Stage
 from brokerlab.workloads.event import Event
@@ -38,6 +38,7 @@ class Run:
     file: EventFile | None
     file_events: Sequence[Event]
     handler: str | None
+    workplace: Workplace | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -93,7 +94,9 @@ class Trial:
         folder.mkdir(parents=True)
         topic, variant = f"{run.prefix}.{self.name}", self.variant
         options = {self.lane.broker: address, "group_prefix": f"{topic}."}
-        venue = Venue(folder, time.monotonic(), run.seed, topic, self.lane.name, options, run.file, run.handler)
+        venue = Venue(
+            folder, time.monotonic(), run.seed, topic, self.lane.name, options, run.file, run.handler, run.workplace
+        )
         with closing(venue.recorder()) as record:
             record(
                 "trial",

@@ -1,0 +1,39 @@
+"""Two billing handlers. Both charge for each paid order, and only one survives a repeated event."""
+
+import sqlite3
+from contextlib import closing
+from functools import cache
+
+from brokerlab import Inbox
+
+
+def connect():
+    database = sqlite3.connect("billing.db", timeout=30)
+    database.execute("CREATE TABLE IF NOT EXISTS charges (customer TEXT, cents INTEGER)")
+    return database
+
+
+def add_charge(message, cursor):
+    if message.value["kind"] == "paid":
+        cursor.execute("INSERT INTO charges VALUES (?, ?)", (message.key, message.value["amount_cents"]))
+
+
+def charge(message):
+    """Charges again whenever an event comes again."""
+    with closing(connect()) as database, database:
+        add_charge(message, database.cursor())
+
+
+@cache
+def inbox():
+    return Inbox(connect)
+
+
+def charge_once(message):
+    """Stores the event's id in the same transaction as the charge, and skips an id that is there."""
+    inbox().once(add_charge)(message)
+
+
+def totals():
+    with closing(connect()) as database:
+        return dict(database.execute("SELECT customer, SUM(cents) FROM charges GROUP BY customer"))
