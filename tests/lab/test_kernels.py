@@ -1,0 +1,49 @@
+"""A notebook's kernel leaves no process behind, however its cell ends."""
+
+import os
+
+import psutil
+import pytest
+from jupyter_client.manager import start_new_kernel
+from support import until
+
+CELLS = {
+    "trials.worker": 'brokerlab.compare("crash:frozen", lanes=["rabbitmq-quorum"], settings={"seconds": 1})',
+    "measuring.worker": 'brokerlab.bench(lanes=["rabbitmq-classic"], seconds=30, rates=1)',
+}
+
+
+def alive(processes):
+    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def named(processes, word):
+    found = []
+    for each in processes:
+        try:
+            found += [each] if word in " ".join(each.cmdline()) else []
+        except psutil.Error:  # it has just ended
+            continue
+    return found
+
+
+@pytest.mark.parametrize("worker", CELLS)
+@pytest.mark.parametrize("how", ["interrupt", "restart"])
+def test_no_process_is_left(tmp_path, how, worker):
+    manager, client = start_new_kernel(cwd=str(tmp_path), env=os.environ | {"BROKERLAB_HOME": str(tmp_path)})
+    try:
+        kernel = psutil.Process(manager.provisioner.pid)
+        client.execute(f"import brokerlab; {CELLS[worker]}")
+        until(lambda: len(named(kernel.children(recursive=True), worker)) >= 2, 180)
+        started = kernel.children(recursive=True)
+        assert named(started, "beam")
+        if how == "interrupt":
+            manager.interrupt_kernel()
+            assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"
+            started = set(started) - set(named(started, "guardian"))
+        else:
+            manager.restart_kernel(now=True)
+        until(lambda: not alive(started))
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
