@@ -75,7 +75,8 @@ class AmqpSource(ABC):
 
     def commit(self, *, wait: bool) -> None:
         for subscription in self._subscriptions:
-            subscription.acknowledge()
+            if wait or subscription.due:
+                subscription.acknowledge()
         if wait:
             try:
                 for subscription in self._subscriptions:

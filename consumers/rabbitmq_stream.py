@@ -65,6 +65,8 @@ class StreamSource(AmqpSource):
     def commit(self, *, wait: bool) -> None:
         super().commit(wait=False)
         if wait:
+            for subscription in self._subscriptions:
+                subscription.acknowledge()
             for shard in self._shards.values():
                 self._save(shard)
 

@@ -1,6 +1,7 @@
 """One AMQP consumer on a channel of its own, with its acknowledgements batched."""
 
 import contextlib
+import time
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -9,6 +10,8 @@ from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.errors import BrokerError
 from brokerlab.transport.amqp import Link
 from brokerlab.transport.amqp_messages import identify
+
+_GATHER_SECONDS = 0.025
 
 
 class Subscription:
@@ -25,7 +28,7 @@ class Subscription:
         self.queue, self.shard, self.prefetch, self._automatic = queue, shard, prefetch, automatic
         self.closed = False
         self.mail: list[Delivery] = []
-        self._changed_at = 0
+        self._changed_at, self._ack_at = 0, 0.0
         self._arguments = arguments
         self._open: set[int] = set()
         self._done: list[int] = []
@@ -65,10 +68,16 @@ class Subscription:
         if not self._automatic:
             (self._done if settlement == "done" else self._requeue).extend(tags)
 
+    @property
+    def due(self) -> bool:
+        """Each ack is a write to a quorum queue's log, so they gather for a moment while the prefetch has room."""
+        return bool(self._requeue) or len(self._done) >= min(100, self.prefetch / 4) or time.monotonic() >= self._ack_at
+
     def acknowledge(self) -> None:
         """Send the settlements: one frame for the unbroken run, and one each for those beyond it."""
         if not self._done and not self._requeue:
             return
+        self._ack_at = time.monotonic() + _GATHER_SECONDS
         oldest = min(self._open, default=float("inf"))
         done, requeue, self._done, self._requeue = self._done, self._requeue, [], []
         raw = self.channel.raw
