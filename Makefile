@@ -36,15 +36,15 @@ $(BIN)/pip:
 
 .venv/.product: pyproject.toml | $(BIN)/pip
 	@echo "Installing brokerlab into .venv" >&2
-	@$(BIN)/pip install --quiet --editable . >&2
+	@$(BIN)/pip install --quiet --editable '.[operations]' >&2
 	@touch $@
 
 .venv/.notebook: pyproject.toml | $(BIN)/pip
 	@echo "Installing brokerlab and JupyterLab into .venv" >&2
-	@$(BIN)/pip install --quiet --editable '.[notebook]' >&2
+	@$(BIN)/pip install --quiet --editable '.[notebook,operations]' >&2
 	@touch $@ .venv/.product
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing brokerlab and its test tools into .venv" >&2
-	@$(BIN)/pip install --quiet --editable '.[dev]' >&2
+	@$(BIN)/pip install --quiet --editable '.[dev,operations]' >&2
 	@touch $@ .venv/.product

@@ -31,6 +31,10 @@ class DoNotRetry(Exception):
     """Raise this from a handler to send the event straight to the dead letters."""
 
 
+class TryLater(Exception):
+    """Raise this from a handler when the event is not at fault. It waits a second, and no attempt is counted."""
+
+
 @dataclass(frozen=True)
 class Failure:
     error_type: str

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 
 from brokerlab.consumers.contract import Delivery, Source
@@ -19,6 +19,26 @@ _ALONE_SECONDS = 0.02
 """How long a handler that fetches for itself may be away before the pump steps in."""
 _IDLE_SECONDS = 0.5
 _SUSPECT_AFTER_RETURNS = 2
+
+
+@contextmanager
+def stopping_on_signals(ask: Callable[[], None]) -> Iterator[None]:
+    """On the main thread, SIGTERM and Ctrl-C call `ask` in place of ending the process."""
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+
+    def stop(number: int, _: object) -> None:
+        ask()
+        if number == signal.SIGINT:  # a second Ctrl-C interrupts
+            signal.signal(number, before[signal.SIGINT])
+
+    for number in numbers:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 class Consumer:
@@ -50,7 +70,7 @@ class Consumer:
             threading.Thread(target=self._handle, name=f"brokerlab-handler-{number}", daemon=True)
             for number in range(1, self._concurrency)
         ]
-        with self._stopping_on_signals():
+        with stopping_on_signals(self.stop):
             for thread in threads:
                 thread.start()
             try:
@@ -67,23 +87,9 @@ class Consumer:
         """Ask `run` to end, from any thread, a handler or a signal handler. It does not wait."""
         self._stopping = self._window.cut_short = True
 
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
-
-        def stop(number: int, _: object) -> None:
-            self.stop()
-            if number == signal.SIGINT:  # a second Ctrl-C interrupts the handler
-                signal.signal(number, before[signal.SIGINT])
-
-        for number in numbers:
-            signal.signal(number, stop)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def in_hand(self) -> list[Delivery]:
+        """What it has fetched and not finished, for any thread."""
+        return self._window.held()
 
     def _handle(self) -> None:
         """A quick handler gets many events for each visit to the window, and a slow one gets one."""
@@ -96,7 +102,8 @@ class Consumer:
                     return window.end(turn, 0)
                 began = time.perf_counter()
                 work.run(turn, window, can_requeue=can_requeue)
-                source.wake()
+                if not (self._may_help and window.empty and not self._talking.locked()):
+                    source.wake()
                 if not work.batch:
                     fitting = int(len(turn) * _TURN_SECONDS / (time.perf_counter() - began + 1e-9))
                     most = max(1, min(2 * most, fitting))

@@ -47,6 +47,10 @@ class Window:
     def busy(self) -> bool:
         return bool(self._running)
 
+    def held(self) -> list[Delivery]:
+        with self._lock:
+            return [*itertools.chain(*self._running.values(), *self._strands.values())]
+
     def add(self, deliveries: Sequence[Delivery]) -> None:
         with self._lock:
             if self._solo_from < math.inf and (self._suspects or any(map(attrgetter("returns"), deliveries))):

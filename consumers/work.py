@@ -16,6 +16,7 @@ from brokerlab.consumers.contract import (
     Settlement,
     Strikes,
     Trouble,
+    TryLater,
 )
 from brokerlab.consumers.policies import Retry
 from brokerlab.consumers.window import Turn, Window
@@ -27,6 +28,8 @@ Handler = Callable[[Any], object]
 """Takes a Message, or a list of them in the batch form."""
 Outcome = Settlement | float
 """How a delivery ended, or the seconds until its next try."""
+
+_LATER_SECONDS = 1.0
 
 log = logging.getLogger("brokerlab")
 
@@ -77,7 +80,7 @@ class Work:
                         error = raised
                         break
                     if result is not None:
-                        _refuse_coroutine(result)
+                        refuse_coroutine(result)
                     done(delivery)
                     finished += 1
                     if window.cut_short:
@@ -113,6 +116,8 @@ class Work:
 
     def _failed(self, delivery: Delivery, error: Exception, can_requeue: bool) -> Outcome:
         trouble = delivery.trouble = delivery.trouble or Trouble()
+        if isinstance(error, TryLater):
+            return _LATER_SECONDS
         hopeless = isinstance(error, Undecodable | DoNotRetry)
         if self.retry.attempts is None or (trouble.attempt < self.retry.attempts and not hopeless):
             log.info("event %r failed attempt %d: %r", delivery.id, trouble.attempt, error)
@@ -129,7 +134,7 @@ class Work:
             result = self.handler(messages if self.batch else messages[0])
         except Exception as error:
             return error
-        _refuse_coroutine(result)
+        refuse_coroutine(result)
         return None
 
     def _message(self, delivery: Delivery, attempt: int = 1) -> Message:
@@ -169,14 +174,14 @@ class Work:
             self.dead_letters.write(delivery, failure)
         except Unreachable as error:
             log.warning("event %r stays uncommitted until its dead letter is written: %s", delivery.id, error)
-            return 1.0
+            return _LATER_SECONDS
         log.warning("event %r is a dead letter: %s: %r", delivery.id, failure.error_type, failure.message)
         if trouble.solo:
             self._acquit(delivery)
         return "done"
 
 
-def _refuse_coroutine(result: object) -> None:
+def refuse_coroutine(result: object) -> None:
     if inspect.iscoroutine(result):
         result.close()
         raise InputError("the handler returned a coroutine, so its work was not done")

@@ -44,6 +44,17 @@ class Appetite:
     """Leave commits to the client or the broker, which know nothing of the work."""
 
 
+@dataclass(frozen=True)
+class ShardView:
+    """What a broker tells of one group and shard. None is unknown."""
+
+    backlog: int | None = None
+    consumers: int | None = None
+    position: int | None = None
+    oldest: float | None = None
+    """When the oldest waiting event was sent."""
+
+
 class Lane(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.topic = setup, setup.topic
@@ -98,6 +109,17 @@ class Lane(ABC):
     @abstractmethod
     def backlog(self, group: str) -> int | None:
         """Events that the broker holds for the group, or None where it cannot tell."""
+
+    @abstractmethod
+    def has_group(self, group: str) -> bool: ...
+
+    @abstractmethod
+    def observe(self, group: str) -> tuple[int | None, list[ShardView]]:
+        """How many consumers the group has, and each shard. It takes no event, and changes no order or count."""
+
+    @abstractmethod
+    def letters_mark(self, group: str) -> object:
+        """Changes whenever the group's dead letters may have, and costs less than reading them."""
 
     def positions(self, group: str) -> list[int] | None:
         """The next offset to read in each shard, or None where there is none or it cannot be told."""

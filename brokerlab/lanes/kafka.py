@@ -13,7 +13,7 @@ from brokerlab.consumers.contract import DeadLetterWriter, Source
 from brokerlab.consumers.dead_letters import OURS, DeadLetter, LetterWriter, kafka_letter, read_kafka_letter
 from brokerlab.consumers.kafka import KafkaSource, delivery_of
 from brokerlab.errors import InputError
-from brokerlab.lanes.contract import LETTER_LIMITS, Appetite, Lane, Setup
+from brokerlab.lanes.contract import LETTER_LIMITS, Appetite, Lane, Setup, ShardView
 from brokerlab.lanes.kafka_admin import KafkaAdmin
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.producers.contract import Limits, Sender, SendError, send_in_key_order
@@ -153,10 +153,39 @@ class KafkaLane(Lane):
         return f"{letter.position}:{letter.origin.shard}:{letter.origin.offset}"
 
     def backlog(self, group: str) -> int | None:
-        positions = self.positions(group) or []
-        firsts = self.admin.offsets(self.topic, OffsetSpec.earliest())
-        ends = self.admin.offsets(self.topic, OffsetSpec.latest())
-        return sum(max(0, end - max(at, first)) for at, first, end in zip(positions, firsts, ends, strict=False))
+        return sum(map(len, self._unread(group, self.topic)))
+
+    def _unread(self, group: str, topic: str) -> list[range]:
+        committed = self.admin.committed(self.group_id(group), topic)
+        firsts, ends = (self.admin.offsets(topic, spec) for spec in (OffsetSpec.earliest(), OffsetSpec.latest()))
+        return [
+            range(max(committed.get(n, 0), first), end)
+            for n, (first, end) in enumerate(zip(firsts, ends, strict=False))
+        ]
+
+    def has_group(self, group: str) -> bool:
+        return bool(
+            self.admin.partitions(self.redrive_topic(group)) or self.admin.committed(self.group_id(group), self.topic)
+        )
+
+    def observe(self, group: str) -> tuple[int | None, list[ShardView]]:
+        """Redriven events count too, and are as old as their redrive."""
+        topics, group_id = (self.topic, self.redrive_topic(group)), self.group_id(group)
+        unread = [self._unread(group, topic) for topic in topics]
+        times = [self.admin.first_times(topic, group_id, each) for topic, each in zip(topics, unread, strict=True)]
+        members = self.admin.assignments(group_id, self.topic)
+        return len(members), [
+            ShardView(
+                sum(len(each[shard]) for each, found in zip(unread, times, strict=True) if shard in found),
+                sum(shard in each for each in members),
+                sum(each[shard].start for each in unread if shard < len(each)),
+                min((each[shard] for each in times if shard in each), default=None),
+            )
+            for shard in range(len(unread[0]))
+        ]
+
+    def letters_mark(self, group: str) -> object:
+        return [self.admin.offsets(each, OffsetSpec.latest()) for each in (self._dead_topic, self.redrive_topic(group))]
 
     def positions(self, group: str) -> list[int] | None:
         committed = self.admin.committed(self.group_id(group), self.topic)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
@@ -202,17 +202,35 @@ class KafkaAdmin:
             lambda: self.client.incremental_alter_configs([resource], request_timeout=REQUEST_SECONDS),
         )
 
+    def assignments(self, group_id: str, topic: str) -> list[set[int]]:
+        """Each member's partitions of the topic. A member that reads only other topics is left out."""
+        (found,) = self.ask(
+            f"describe the group {group_id}",
+            lambda: self.client.describe_consumer_groups([group_id], request_timeout=REQUEST_SECONDS),
+            allow=[KafkaError.GROUP_ID_NOT_FOUND],
+        )
+        held = [each.assignment.topic_partitions for each in getattr(found, "members", ())]
+        own = [{each.partition for each in partitions if each.topic == topic} for partitions in held]
+        return [numbers for numbers, partitions in zip(own, held, strict=True) if numbers or not partitions]
+
     def read(self, topic: str, group_id: str, starts: Mapping[int, int] | None = None) -> Iterator[Message]:
         """The topic's present messages, from `starts` or its beginning. Joins no group and commits nothing."""
         firsts, ends = self.offsets(topic, OffsetSpec.earliest()), self.offsets(topic, OffsetSpec.latest())
-        begin = {number: max(first, (starts or {}).get(number, 0)) for number, first in enumerate(firsts)}
-        unread = {number for number, offset in begin.items() if offset < ends[number]}
-        if not unread:
+        spans = [range(max(first, (starts or {}).get(n, 0)), ends[n]) for n, first in enumerate(firsts)]
+        return self._read(topic, group_id, spans, first_only=False)
+
+    def first_times(self, topic: str, group_id: str, spans: Sequence[range]) -> dict[int, float]:
+        """When the first message in each partition's span was sent. A span may hold transaction markers alone."""
+        messages = self._read(topic, group_id, spans, first_only=True)
+        return {each.partition() or 0: each.timestamp()[1] / 1000 for each in messages}
+
+    def _read(self, topic: str, group_id: str, spans: Sequence[range], *, first_only: bool) -> Iterator[Message]:
+        if not (unread := {number for number, span in enumerate(spans) if span}):
             return
         fixed = {"group.id": group_id, "enable.auto.commit": False, "enable.partition.eof": True}
-        defaults = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 50}
+        defaults = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10}
         with closing(open_client(Consumer, self.address, defaults, fixed)) as client:
-            client.assign([TopicPartition(topic, number, begin[number]) for number in unread])
+            client.assign([TopicPartition(topic, number, spans[number].start) for number in unread])
             while unread:
                 message = client.poll(_PATIENCE_SECONDS)
                 if message is None:
@@ -220,10 +238,13 @@ class KafkaAdmin:
                 number, offset, error = message.partition() or 0, message.offset() or 0, message.error()
                 if error and error.code() != KafkaError._PARTITION_EOF:
                     raise translate(self.address, f"read {topic}", error)
-                if not error and offset < ends[number]:
+                if number not in unread:
+                    continue
+                if not error and offset < spans[number].stop:
                     yield message
-                if error or offset + 1 >= ends[number]:
+                if error or first_only or offset + 1 >= spans[number].stop:
                     unread.discard(number)
+                    client.pause([TopicPartition(topic, number)])
 
     def _describe(self, topic: str) -> Any:
         def attempt() -> Any:

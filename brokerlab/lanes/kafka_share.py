@@ -10,7 +10,7 @@ from confluent_kafka.admin import ConfigSource
 from brokerlab.consumers.contract import Delivery, Source, Strikes
 from brokerlab.consumers.kafka_share import Share, ShareSource
 from brokerlab.errors import BrokerError, InputError, Unreachable
-from brokerlab.lanes.contract import Appetite
+from brokerlab.lanes.contract import Appetite, ShardView
 from brokerlab.lanes.kafka import KafkaLane
 from brokerlab.lanes.start import Start
 from brokerlab.producers.contract import Limits, Sender, SendError, send_all
@@ -87,6 +87,12 @@ class ShareLane(KafkaLane):
 
     def backlog(self, group: str) -> None:
         return None
+
+    def has_group(self, group: str) -> bool:
+        return bool(self.admin.partitions(self.redrive_topic(group)))
+
+    def observe(self, group: str) -> tuple[None, list[ShardView]]:
+        return None, [ShardView()] * self.shard_count()
 
     def positions(self, group: str) -> None:
         return None

@@ -100,8 +100,15 @@ class RabbitLane(Lane):
         connect = partial(RabbitSender, self.address, lambda _: way, LETTER_LIMITS, ordered=False)
         return LetterWriter(connect, partial(amqp_letter, topic=self.topic, group=group))
 
+    def has_group(self, group: str) -> bool:
+        return bool(self.admin.find("queue", self.name(group, "dlq")))
+
+    def letters_mark(self, group: str) -> object:
+        names = [self.name(group, part) for part in ("dlq", "redriven")]
+        return streams.end_offsets(self.admin.link, [each for each in names if self.admin.find("queue", each)])
+
     def dead_letters(self, group: str) -> Iterator[DeadLetter]:
-        if not self.admin.find("queue", self.name(group, "dlq")):
+        if not self.has_group(group):
             raise InputError(f"the topic {self.topic} has no group {group} on this lane")
         redriven = {
             mark for _, _, body in self._read_all(self.name(group, "redriven")) for mark in json.loads(body)["letters"]
@@ -147,7 +154,11 @@ class RabbitLane(Lane):
         letters = [self.name(group, part) for group in groups for part in ("dlq", "redriven")]
         for queue in (*self._queues(groups, shards), *letters):
             self.admin.call("queue_delete", queue)
-        own = [name for group in groups for name in (self.name(group), self.name(group, "dlq"))]
+        own = [
+            name
+            for group in groups
+            for name in (self.name(group), self.name(group, "dlq"), self.name(group, "reports"))
+        ]
         for exchange in (*own, *map(self.exchange, range(shards))):
             self.admin.call("exchange_delete", exchange)
 

@@ -11,7 +11,7 @@ from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Delivery, Source, Strikes
 from brokerlab.consumers.rabbitmq import GearedSource, QueueSource
 from brokerlab.errors import InputError, Unreachable
-from brokerlab.lanes.contract import Appetite
+from brokerlab.lanes.contract import Appetite, ShardView
 from brokerlab.lanes.rabbitmq import QUORUM, SINGLE_ACTIVE, RabbitLane, record_of
 from brokerlab.lanes.rabbitmq_admin import RabbitAdmin
 from brokerlab.lanes.start import Start
@@ -64,8 +64,11 @@ class ClassicLane(RabbitLane):
 
     def backlog(self, group: str) -> int:
         """AMQP counts only the events that no consumer holds."""
-        names = self._queues([group], self.shard_count())
-        return sum(self.admin.call("queue_declare", name, passive=True).message_count for name in names)
+        return sum(each.backlog or 0 for each in self.observe(group)[1])
+
+    def observe(self, group: str) -> tuple[int, list[ShardView]]:
+        found = [self.admin.call("queue_declare", n, passive=True) for n in self._queues([group], self.shard_count())]
+        return max(e.consumer_count for e in found), [ShardView(e.message_count, e.consumer_count) for e in found]
 
     def drain(self, group: str) -> Iterator[Record]:
         for name in self._queues([group], self.shard_count()):

@@ -11,12 +11,12 @@ from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Source
 from brokerlab.consumers.rabbitmq_stream import ShardNames, StreamSource
 from brokerlab.errors import BrokerError, InputError
-from brokerlab.lanes.contract import Appetite
+from brokerlab.lanes.contract import Appetite, ShardView
 from brokerlab.lanes.rabbitmq import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane, record_of
 from brokerlab.lanes.rabbitmq_queues import MAX_PREFETCH, drain_queue
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.transport import streams
-from brokerlab.transport.amqp_messages import TIME_HEADER
+from brokerlab.transport.amqp_messages import TIME_HEADER, sent_at
 from brokerlab.transport.record import Record
 
 _NEVER_DROPS = QUORUM | SINGLE_ACTIVE | {"x-delivery-limit": -1}
@@ -139,14 +139,21 @@ class StreamLane(RabbitLane):
         )
 
     def backlog(self, group: str) -> int | None:
-        positions = self.positions(group)
-        if positions is None:
-            return None
-        ends = self.end_offsets()
-        return sum(
-            max(0, end - max(at, first))
-            for at, first, end in zip(positions, self.first_offsets(ends), ends, strict=True)
-        )
+        backlogs = [each.backlog for each in self.observe(group)[1]]
+        return None if None in backlogs else sum(filter(None, backlogs))
+
+    def observe(self, group: str) -> tuple[int, list[ShardView]]:
+        """Redriven events count too. They wait in a queue, which does not tell their age."""
+        names, views = self._all_names(group), []
+        consumers = self.admin.call("queue_declare", names[0].checkpoints, passive=True).consumer_count
+        if (positions := self.positions(group)) is None:
+            return consumers, [ShardView(consumers=consumers)] * len(names)
+        for shard, at, end in zip(names, positions, self.end_offsets(), strict=True):
+            with closing(streams.read(self.admin.link, shard.stream, at, end)) as messages:
+                first, properties, _ = next(messages, (end, None, b""))  # retention may have passed the position
+            redriven = self.admin.call("queue_declare", shard.redrive, passive=True).message_count
+            views.append(ShardView(end - first + redriven, consumers, at, properties and sent_at(properties)))
+        return consumers, views
 
     def positions(self, group: str) -> list[int] | None:
         stored = self._checkpoints(group)

@@ -17,7 +17,7 @@ from brokerlab.consumers.policies import Commit, Retry
 from brokerlab.consumers.work import Handler, Work, require_plain
 from brokerlab.errors import InputError
 from brokerlab.lanes.catalogue import promises_of
-from brokerlab.lanes.contract import DEFAULT_SHARDS, Appetite, Lane, Setup
+from brokerlab.lanes.contract import DEFAULT_SHARDS, Appetite, Lane, Setup, ShardView
 from brokerlab.lanes.start import Start, check_start
 from brokerlab.producers.contract import Done, Limits, Sender
 from brokerlab.producers.outbox import Outbox
@@ -241,6 +241,13 @@ class Topic:
         """How many events the broker holds for the group, or None where the lane cannot tell."""
         self._require_topic()
         return self.lane.backlog(check_group(group))
+
+    def observe(self, group: str) -> tuple[int | None, list[ShardView]]:
+        """How many consumers the group has, and what the broker tells of each shard."""
+        self._require_topic()
+        if not self.lane.has_group(check_group(group)):
+            raise InputError(f"the topic {self.name} has no group {group} on {self.promises.name}")
+        return self.lane.observe(group)
 
     def close(self) -> None:
         """Let go of the connection used for set-up. Producers and consumers have their own."""

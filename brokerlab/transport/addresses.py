@@ -12,7 +12,8 @@ from brokerlab.errors import InputError
 
 Broker = Literal["kafka", "rabbitmq"]
 BROKERS: tuple[Broker, ...] = ("kafka", "rabbitmq")
-TITLES: dict[Broker, str] = {"kafka": "Kafka", "rabbitmq": "RabbitMQ"}
+Server = Broker | Literal["valkey"]
+TITLES: dict[Server, str] = {"kafka": "Kafka", "rabbitmq": "RabbitMQ", "valkey": "Valkey"}
 
 _HOST = r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::\d{1,5})?"
 _URL = re.compile(
@@ -22,11 +23,11 @@ _URL = re.compile(
 _TLS_FILES = ("cacertfile", "certfile", "keyfile")
 
 
-def variable(broker: Broker) -> str:
+def variable(broker: Server) -> str:
     return f"BROKERLAB_{broker.upper()}"
 
 
-def from_environment(broker: Broker) -> str | None:
+def from_environment(broker: Server) -> str | None:
     return os.environ.get(variable(broker), "").strip() or None
 
 

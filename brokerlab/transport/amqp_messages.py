@@ -36,6 +36,12 @@ def properties_of(record: Record, mode: int = PERSISTENT, sent: float | None = N
     return properties
 
 
+def sent_at(properties: BasicProperties) -> float | None:
+    """Another program's event has at best a time in whole seconds."""
+    sent = (properties.headers or {}).get(TIME_HEADER)
+    return sent / 1000 if isinstance(sent, int) else properties.timestamp
+
+
 def identify(properties: BasicProperties) -> tuple[str | None, bytes | None, dict[str, Any]]:
     """The event's id, its key and its other headers. The key is taken out of `properties`."""
     headers: dict[Any, Any] = properties.headers or {}

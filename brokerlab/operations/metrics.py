@@ -1,0 +1,153 @@
+"""Prometheus metrics of producers, consumers and groups."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
+from prometheus_client.core import GaugeMetricFamily
+
+from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure
+from brokerlab.consumers.loop import Consumer
+from brokerlab.errors import BrokerlabError, InputError
+from brokerlab.lanes.topic import Topic
+from brokerlab.operations import reporting
+from brokerlab.operations.watching import GroupState, Watcher
+from brokerlab.producers.contract import Done
+
+_LABELS = ("lane", "topic", "group")
+_COUNTS = {
+    "handled": "Events whose handler returned.",
+    "failed": "Attempts that raised, and events that could not be decoded.",
+    "retried": "Attempts after an event's first.",
+    "dead_lettered": "Dead letters written.",
+}
+_OF_SHARDS = {
+    "backlog": "Events that the group has not finished.",
+    "oldest_age_seconds": "The age of the oldest of them. Absent where it is unknown.",
+    "stalled_seconds": "How long a backlog has been seen with no progress.",
+}
+_OF_GROUPS = {"consumers": "Consumers that the broker knows of.", "dead_letters": "Dead letters not yet redriven."}
+_BUCKETS = (0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+log = logging.getLogger("brokerlab")
+
+
+class Metrics:
+    """Serves at PORT, on loopback, or at HOST:PORT."""
+
+    def __init__(self, address: int | str, *, every: float = 5.0) -> None:
+        found = re.fullmatch(r"(?:\[?([\w.:-]+?)\]?:)?(\d{1,5})", str(address).strip())
+        if not found or int(found[2]) > 65535:
+            raise InputError(f"give the metrics' address as PORT or HOST:PORT, not {address!r}")
+        registry = self._registry = CollectorRegistry()
+        self._counts = {n: Counter(f"brokerlab_{n}", about, _LABELS, registry=registry) for n, about in _COUNTS.items()}
+        self._seconds = Histogram(
+            "brokerlab_handling_seconds", "The time of one handler call.", _LABELS, registry=registry, buckets=_BUCKETS
+        )
+        self._in_hand = Gauge("brokerlab_in_hand", "Events fetched and not finished.", _LABELS, registry=registry)
+        self._sends = Counter("brokerlab_sends", "Ended sends.", ("lane", "topic", "outcome"), registry=registry)
+        self._states: dict[tuple[str, ...], GroupState | None] = {}
+        self._watched: set[tuple[str, ...]] = set()
+        self._every, self._closed = every, threading.Event()
+        registry.register(self)
+        try:
+            self._server, _ = start_http_server(int(found[2]), found[1] or "127.0.0.1", registry)
+        except OSError as error:
+            raise InputError(f"cannot serve metrics at {address}: {error.strerror}") from None
+        self.port: int = self._server.server_port
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def receipts(self, topic: Topic) -> Done:
+        """Give this to the topic's producer as `on_receipt`."""
+        outcomes = ("confirmed", "refused", "unknown")
+        counts = {each: self._sends.labels(topic.promises.name, topic.name, each) for each in outcomes}
+        return lambda receipt: counts[receipt.outcome].inc()
+
+    def consumer(self, topic: Topic, consumer: Consumer) -> None:
+        """Count what it does from now on, and watch its group."""
+        work, labels = consumer.work, (topic.promises.name, topic.name, consumer.work.group)
+        handled, failed, retried, dead = (self._counts[name].labels(*labels) for name in _COUNTS)
+        handler, seconds = work.handler, self._seconds.labels(*labels)
+
+        def counted(given: Any) -> object:
+            messages = given if isinstance(given, list) else [given]
+            retried.inc(sum(each.attempt > 1 for each in messages))
+            with seconds.time(), failed.count_exceptions():
+                result = handler(given)
+            handled.inc(len(messages))
+            return result
+
+        work.handler, work.dead_letters = counted, _CountedLetters(work.dead_letters, dead, failed)
+        self._in_hand.labels(*labels).set_function(lambda: len(consumer.in_hand()))
+        reporting.report(topic, consumer)
+        self.group(topic, work.group)
+
+    def group(self, topic: Topic, group: str) -> None:
+        """Ask the broker about the group, again and again. That shows a consumer which is stuck or gone."""
+        if (labels := (topic.promises.name, topic.name, group)) not in self._watched:
+            self._watched.add(labels)
+            arguments = [Watcher(topic, group), labels]
+            threading.Thread(target=self._watch, args=arguments, name="brokerlab-metrics", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """For the registry."""
+        states = list(self._states.items())
+        up = GaugeMetricFamily("brokerlab_group_visible", "Whether the broker told of the group.", labels=_LABELS)
+        for labels, state in states:
+            up.add_metric(labels, state is not None)
+        yield up
+        for name, about in (_OF_SHARDS | _OF_GROUPS).items():
+            by_shard = name in _OF_SHARDS
+            family = GaugeMetricFamily(f"brokerlab_{name}", about, labels=[*_LABELS, *["shard"] * by_shard])
+            for labels, state in states:
+                parts = (
+                    []
+                    if not state
+                    else [((*labels, str(s.shard)), s) for s in state.shards]
+                    if by_shard
+                    else [(labels, state)]
+                )
+                for names, part in parts:
+                    if (value := getattr(part, name)) is not None:
+                        family.add_metric(names, value)
+            yield family
+
+    def _watch(self, watcher: Watcher, labels: tuple[str, ...]) -> None:
+        trouble = ""
+        while not self._closed.is_set():
+            began = time.monotonic()
+            try:
+                self._states[labels], trouble = watcher.look(), ""
+            except Exception as error:  # a figure from the last look must not pass for a present one
+                self._states[labels] = None
+                if trouble != str(error) and not self._closed.is_set():
+                    log.warning("cannot watch %s: %s", labels[2], error, exc_info=not isinstance(error, BrokerlabError))
+                trouble = str(error)
+            self._closed.wait(max(1.0, began + self._every - time.monotonic()))
+
+
+class _CountedLetters:
+    def __init__(self, writer: DeadLetterWriter, dead: Counter, failed: Counter) -> None:
+        self._writer, self._dead, self._failed = writer, dead, failed
+
+    def write(self, delivery: Delivery, failure: Failure) -> None:
+        self._writer.write(delivery, failure)
+        self._dead.inc()
+        self._failed.inc(failure.error_type.endswith(".Undecodable"))
+
+    def close(self) -> None:
+        self._writer.close()

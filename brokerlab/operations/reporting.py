@@ -1,0 +1,128 @@
+"""What consumers of a queue tell onlookers. A queue itself shows neither what they hold nor how old that is."""
+
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pika import BasicProperties
+
+from brokerlab.consumers.contract import Delivery, Release, Settlement, Source
+from brokerlab.consumers.loop import Consumer
+from brokerlab.errors import BrokerError
+from brokerlab.lanes.rabbitmq_admin import RabbitAdmin
+from brokerlab.lanes.rabbitmq_queues import ClassicLane
+from brokerlab.lanes.topic import Topic
+from brokerlab.transport.amqp import Channel
+from brokerlab.transport.amqp_messages import sent_at
+
+FORMAT = 1
+EVERY_SECONDS = 1.0
+_STALE_SECONDS = 3 * EVERY_SECONDS
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One consumer's part of one shard."""
+
+    held: int
+    oldest: float | None
+    """When the oldest event in hand was sent, if that is known."""
+    rate: float
+
+
+def report(topic: Topic, consumer: Consumer) -> None:
+    """Make the consumer tell `watch` what it holds, once a second while it runs. A log needs no such help."""
+    if isinstance(topic.lane, ClassicLane) and not isinstance(consumer.source, _Reporting):
+        exchange = topic.lane.name(consumer.work.group, "reports")
+        consumer.source = _Reporting(consumer, RabbitAdmin(topic.lane.address), exchange)
+
+
+class _Reporting:
+    """It has a connection of its own: RabbitMQ blocks one that publishes while it is short of memory or disk."""
+
+    def __init__(self, consumer: Consumer, admin: RabbitAdmin, exchange: str) -> None:
+        self._consumer, self._admin, self._exchange = consumer, admin, exchange
+        self._source: Source = consumer.source
+        self._settled: Counter[int] = Counter()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="brokerlab-reports", daemon=True)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def open(self, release: Release) -> None:
+        self._source.open(release)
+        self._thread.start()
+
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        self._source.settle(deliveries, settlement)
+        self._settled.update(each.shard or 0 for each in deliveries)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._source.close()
+        if self._thread.is_alive():
+            self._thread.join(1)
+
+    def _run(self) -> None:
+        member, channel = os.urandom(6).hex(), None
+        before, then = Counter[int](), time.monotonic() - EVERY_SECONDS
+        while True:
+            leaving, settled, now = self._closed.is_set(), Counter(dict(self._settled)), time.monotonic()
+            shards = None if leaving else self._shards(settled - before, now - then)
+            before, then = settled, now
+            with suppress(BrokerError):  # onlookers then show unknown
+                if channel is None or channel.error:
+                    self._admin.ensure_exchange(self._exchange)
+                    channel = self._admin.link.channel()
+                body = json.dumps({"format": FORMAT, "member": member, "shards": shards}).encode()
+                channel.publish(self._exchange, "", body, BasicProperties())
+            if leaving:
+                return self._admin.close()
+            self._closed.wait(EVERY_SECONDS)
+
+    def _shards(self, settled: Counter[int], seconds: float) -> dict[int, list[Any]]:
+        times: dict[int, list[float | None]] = {shard: [] for shard in settled}
+        for delivery in self._consumer.in_hand():
+            times.setdefault(delivery.shard or 0, []).append(sent_at(delivery.properties))
+        return {
+            n: [len(each), min(filter(None, each), default=None), settled[n] / seconds] for n, each in times.items()
+        }
+
+
+class Listener:
+    """Hears a group's reports, through a queue of its own that goes with its connection."""
+
+    def __init__(self, lane: ClassicLane, group: str) -> None:
+        self._lane, self._exchange = lane, lane.name(group, "reports")
+        self._channel: Channel | None = None
+        self._heard: dict[str, tuple[float, dict[int, Holding]]] = {}
+
+    def holdings(self) -> list[dict[int, Holding]]:
+        """By shard, for each consumer that has reported of late."""
+        if self._channel is None or self._channel.error:
+            self._lane.admin.ensure_exchange(self._exchange)
+            channel, name = self._lane.admin.link.channel(), f"{self._exchange}:{os.urandom(6).hex()}"
+            channel.call("queue_declare", name, exclusive=True, auto_delete=True)
+            channel.call("queue_bind", name, self._exchange)
+            channel.call("basic_consume", name, lambda *message: self._hear(message[-1]), auto_ack=True)
+            self._channel = channel
+        for member, (at, _) in list(self._heard.items()):
+            if time.monotonic() - at > _STALE_SECONDS:
+                self._heard.pop(member, None)
+        return [shards for _, shards in list(self._heard.values())]
+
+    def _hear(self, body: bytes) -> None:
+        with suppress(ValueError, KeyError, TypeError, AttributeError):  # a stranger's message
+            told = json.loads(body)
+            if told["format"] == FORMAT and told["shards"] is None:
+                self._heard.pop(told["member"], None)
+            elif told["format"] == FORMAT:
+                shards = {int(shard): Holding(*each) for shard, each in told["shards"].items()}
+                self._heard[told["member"]] = time.monotonic(), shards

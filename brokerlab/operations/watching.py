@@ -1,0 +1,103 @@
+"""How a group is doing, as its broker and its consumers tell. Looking takes no event and changes no order."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from brokerlab.lanes.contract import ShardView
+from brokerlab.lanes.rabbitmq_queues import ClassicLane
+from brokerlab.lanes.topic import Topic, check_group
+from brokerlab.operations.reporting import Holding, Listener
+
+
+@dataclass(frozen=True)
+class ShardState:
+    """None is unknown."""
+
+    shard: int
+    backlog: int | None
+    oldest_age_seconds: float | None
+    stalled_seconds: float | None
+    """How long this watcher has seen a backlog and no progress. The oldest event is at least that old."""
+    rate: float | None
+    consumers: int | None
+    dead_letters: int
+
+
+@dataclass(frozen=True)
+class GroupState:
+    group: str
+    backlog: int | None
+    oldest_age_seconds: float | None
+    stalled_seconds: float | None
+    rate: float | None
+    consumers: int | None
+    dead_letters: int
+    """Not yet redriven."""
+    shards: list[ShardState]
+
+
+class Watcher:
+    """A rate, and a consumer's report, need an earlier look at least a second before."""
+
+    def __init__(self, topic: Topic, group: str, *, dead_letters: bool = True) -> None:
+        self._topic, self._group, self._counts_letters = topic, check_group(group), dead_letters
+        self._listener = Listener(topic.lane, group) if isinstance(topic.lane, ClassicLane) else None
+        self._last: dict[int, tuple[float, ShardView]] = {}
+        self._moved_at: dict[int, float] = {}
+        self._letters_mark: object = None
+        self._letters: Counter[int] = Counter()
+
+    def look(self) -> GroupState:
+        consumers, views = self._topic.observe(self._group)
+        now = time.monotonic()
+        reports = self._listener.holdings() if self._listener else []
+        if self._counts_letters and (mark := self._topic.lane.letters_mark(self._group)) != self._letters_mark:
+            self._letters = Counter(each.origin.shard or 0 for each in self._topic.dead_letters(self._group))
+            self._letters_mark = mark
+        shards = [self._shard(n, view, now, reports if consumers else []) for n, view in enumerate(views)]
+        return GroupState(
+            self._group,
+            _known(sum, (each.backlog for each in shards)),
+            _known(max, (each.oldest_age_seconds for each in shards)),
+            _known(max, (each.stalled_seconds for each in shards)),
+            _known(sum, (each.rate for each in shards)),
+            consumers,
+            self._letters.total(),
+            shards,
+        )
+
+    def _shard(self, shard: int, view: ShardView, now: float, reports: Sequence[dict[int, Holding]]) -> ShardState:
+        then, before = self._last.get(shard, (now, view))
+        self._last[shard] = now, view
+        backlog, oldest, rate = view.backlog, view.oldest, None
+        settled = backlog == 0
+        if self._listener and backlog is not None:
+            own = [each[shard] for each in reports if shard in each]
+            backlog += sum(each.held for each in own)
+            oldest = min(
+                filter(None, (each.oldest for each in own)), default=None
+            )  # a queue hands out its oldest first
+            if len(reports) >= (view.consumers or 0):
+                rate = sum(each.rate for each in own)
+            settled = backlog == 0 and rate is not None
+        elif view.position is not None and before.position is not None and now > then:
+            rate = max(0, view.position - before.position) / (now - then)
+        if not backlog or rate or (rate is None and view.backlog != before.backlog) or shard not in self._moved_at:
+            self._moved_at[shard] = now
+        return ShardState(
+            shard,
+            backlog,
+            0.0 if settled else None if oldest is None else round(max(0.0, time.time() - oldest), 1),
+            None if backlog is None else round(now - self._moved_at[shard], 1),
+            None if rate is None else round(rate, 1),
+            view.consumers,
+            self._letters[shard],
+        )
+
+
+def _known(combine: Callable[[list[Any]], Any], values: Iterable[float | None]) -> Any:
+    every = list(values)
+    return None if None in every else round(combine(every), 1)
