@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from brokerlab.comparison import compare as compare
     from brokerlab.consumers.contract import DoNotRetry as DoNotRetry
     from brokerlab.consumers.contract import Message as Message
+    from brokerlab.consumers.contract import TryLater as TryLater
     from brokerlab.consumers.dead_letters import DeadLetter as DeadLetter
     from brokerlab.consumers.inbox import Inbox as Inbox
     from brokerlab.consumers.loop import Consumer as Consumer
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from brokerlab.schemas.avro import AvroCodec as AvroCodec
     from brokerlab.schemas.codecs import BytesCodec as BytesCodec
     from brokerlab.schemas.codecs import JsonCodec as JsonCodec
+    from brokerlab.schemas.documents import DocumentCodec as DocumentCodec
     from brokerlab.schemas.orders import OrderEvent as OrderEvent
     from brokerlab.schemas.orders import order_codec as order_codec
     from brokerlab.trials.expectation import Expect as Expect
@@ -37,7 +39,7 @@ _NAMES = {
     "benchmarking": ["bench"],
     "brokers.handheld": ["LocalBrokers"],
     "comparison": ["compare"],
-    "consumers.contract": ["DoNotRetry", "Message"],
+    "consumers.contract": ["DoNotRetry", "Message", "TryLater"],
     "consumers.dead_letters": ["DeadLetter"],
     "consumers.inbox": ["Inbox"],
     "consumers.loop": ["Consumer"],
@@ -49,6 +51,7 @@ _NAMES = {
     "producers.producer": ["Producer"],
     "schemas.avro": ["AvroCodec"],
     "schemas.codecs": ["BytesCodec", "JsonCodec"],
+    "schemas.documents": ["DocumentCodec"],
     "schemas.orders": ["OrderEvent", "order_codec"],
     "trials.expectation": ["Expect"],
     "trials.roles": ["Kill"],

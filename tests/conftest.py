@@ -1,13 +1,16 @@
 import os
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import ALL_LANES, missing
+from support import ALL_LANES, conda_program, missing
 
 from brokerlab import JsonCodec, Topic
 from brokerlab.brokers import local
+from brokerlab.brokers.install import VALKEY_SERIES
+from brokerlab.brokers.valkey import ValkeyCluster
 from brokerlab.lanes.catalogue import LANES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -19,8 +22,8 @@ def _own_home(tmp_path_factory):
     """No test may meet the user's own brokers."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BROKERLAB_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.delenv("BROKERLAB_KAFKA", raising=False)
-        patch.delenv("BROKERLAB_RABBITMQ", raising=False)
+        for name in ("KAFKA", "RABBITMQ", "VALKEY", "METRICS"):
+            patch.delenv(f"BROKERLAB_{name}", raising=False)
         yield
 
 
@@ -89,6 +92,14 @@ def make_topic(addresses, lane):
 @pytest.fixture
 def topic(make_topic):
     return make_topic()
+
+
+@pytest.fixture
+def valkey(tmp_path_factory):
+    conda_program("valkey-server", VALKEY_SERIES)
+    with closing(ValkeyCluster(tmp_path_factory.mktemp("valkey"))) as server:
+        local.start_all([server], print)
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from brokerlab.brokers.install import conda_package
+from brokerlab.brokers.processes import Child
 from brokerlab.errors import BrokerError
 from brokerlab.lanes.catalogue import LANES
 
@@ -66,8 +68,20 @@ def send(topic, numbers, keys=10):
 
 
 @contextmanager
-def running(topic, handler, group="g", **options):
+def started(command, folder, env=None):
+    """A process that ends with the block. It prints to its `log`."""
+    child = Child(command, folder / f"{uuid.uuid4().hex}.log", cwd=folder, env=os.environ | (env or {}))
+    try:
+        yield child
+    finally:
+        child.kill()
+        print(child.log.read_text()[-2000:])
+
+
+@contextmanager
+def running(topic, handler, group="g", prepare=lambda _: None, **options):
     consumer = topic.consumer(group, handler, **options)
+    prepare(consumer)
     errors = []
 
     def run():
@@ -117,6 +131,14 @@ def cli(*arguments, env=None, cwd=None, status=0):
     )
     assert done.returncode == status, done.stderr + done.stdout
     return done
+
+
+def named(processes, words):
+    found = []
+    for each in processes:
+        with suppress(psutil.Error):  # it has just ended
+            found += [each] if words in " ".join(each.cmdline()) else []
+    return found
 
 
 def peak_memory(process):

@@ -12,7 +12,7 @@ from brokerlab.brokers.install import Say
 from brokerlab.brokers.ports import Ports, listening
 from brokerlab.brokers.processes import Child, cause_in
 from brokerlab.errors import BrokerError
-from brokerlab.transport.addresses import TITLES, Broker
+from brokerlab.transport.addresses import TITLES, Server
 
 START_SECONDS = 180
 
@@ -20,7 +20,7 @@ START_SECONDS = 180
 class Cluster(ABC):
     """Nodes count from 0. A folder that was used before keeps its data, and its ports where they are free."""
 
-    broker: ClassVar[Broker]
+    broker: ClassVar[Server]
     started_line: ClassVar[bytes]
     failure_clues: ClassVar[tuple[str, ...]]
 

@@ -20,6 +20,7 @@ from brokerlab.errors import BrokerError
 
 KAFKA_VERSION = "4.4.0"
 RABBITMQ_SERIES = "4.2"
+VALKEY_SERIES = "9"
 _COPY = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 _PROGRESS_SECONDS = 5
 

@@ -14,9 +14,10 @@ from brokerlab.brokers.cluster import Cluster
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.kafka import KafkaCluster
 from brokerlab.brokers.rabbitmq import RabbitCluster
-from brokerlab.transport.addresses import TITLES, Broker
+from brokerlab.brokers.valkey import ValkeyCluster
+from brokerlab.transport.addresses import TITLES, Broker, Server
 
-KINDS: dict[Broker, type[Cluster]] = {"kafka": KafkaCluster, "rabbitmq": RabbitCluster}
+KINDS: dict[Server, type[Cluster]] = {"kafka": KafkaCluster, "rabbitmq": RabbitCluster, "valkey": ValkeyCluster}
 _FAILED = "failed-to-start"
 _KEEP_FAILED_SECONDS = 24 * 3600
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from brokerlab.brokers import standing
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.lanes.topic import Topic
-from brokerlab.transport.addresses import AmqpAddress, Broker, KafkaAddress, from_environment
+from brokerlab.transport.addresses import AmqpAddress, Broker, KafkaAddress, Server, from_environment
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,14 @@ class Endpoint:
         return cls(cluster.address, cluster.version, cluster.nodes, tuple(c.pid for c in cluster.children.values()))
 
 
-def find(broker: Broker, given: str | None) -> Endpoint | None:
+def find(broker: Server, given: str | None) -> Endpoint | None:
     address = given or from_environment(broker)
     local = standing.running().get(broker)
     if local and address in (None, local.address):
         return Endpoint(local.address, local.version, local.nodes, tuple(p.pid for p in local.alive().values()))
     if address:
-        (KafkaAddress if broker == "kafka" else AmqpAddress).parse(address)
+        if broker != "valkey":
+            (KafkaAddress if broker == "kafka" else AmqpAddress).parse(address)
         return Endpoint(address)
     return None
 

@@ -33,20 +33,20 @@ def _tell_guardian(line: str) -> None:
 
 
 class Child:
-    """A process in a group of its own, with its output appended to `log`."""
+    """A process in a group of its own, with its output appended to `log`, or else going where this one's does."""
 
     def __init__(
         self,
         command: Sequence[str | Path],
-        log: Path,
+        log: Path | None,
         *,
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.log = log
+        self.log = log or Path(os.devnull)
         # The shell waits for a line, so the command does not start until the guardian knows of it.
         gated = ["/bin/sh", "-c", 'read -r _ && exec "$@"', "sh", *map(str, command)]
-        with log.open("ab") as output:
+        with log.open("ab") if log else contextlib.nullcontext() as output:
             self._process = subprocess.Popen(
                 gated,
                 stdin=subprocess.PIPE,

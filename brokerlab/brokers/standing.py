@@ -16,7 +16,7 @@ from brokerlab.brokers import folders
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.local import KINDS, start_all
 from brokerlab.errors import InputError
-from brokerlab.transport.addresses import BROKERS, Broker
+from brokerlab.transport.addresses import BROKERS, Server
 
 FORMAT = 1
 _STOP_SECONDS = 30
@@ -54,36 +54,37 @@ def _record() -> Path:
     return folders.home() / "up.json"
 
 
-def _recorded() -> dict[Broker, Standing]:
+def _recorded() -> dict[Server, Standing]:
     if not _record().exists():
         return {}
     return {name: Standing(**fields) for name, fields in json.loads(_record().read_text())["brokers"].items()}
 
 
-def running() -> dict[Broker, Standing]:
+def running() -> dict[Server, Standing]:
     return {name: standing for name, standing in _recorded().items() if standing.running_nodes}
 
 
-def up(nodes: int | None, say: Say) -> dict[Broker, Standing]:
+def up(nodes: int | None, say: Say, *, valkey: bool = False) -> dict[Server, Standing]:
     """Start what is not running. A broker that has lost a node is started afresh, on its data."""
     with FileLock(folders.home() / "up.lock"):
         state = running()
-        present = next((standing.nodes for standing in state.values()), None)
+        present = next((state[name].nodes for name in BROKERS if name in state), None)
         if present and nodes not in (None, present):
             raise InputError(f"brokers are up with {present} node(s) each: run `brokerlab down` first")
         nodes = nodes or present or 1
-        whole = {name: each for name, each in state.items() if each.running_nodes == nodes}
+        whole = {name: each for name, each in state.items() if each.running_nodes == each.nodes}
         _stop([each for name, each in _recorded().items() if name not in whole])
         with contextlib.ExitStack() as stack:
             root = folders.home() / "data" / f"{nodes}-node"
-            clusters = [KINDS[name](root / name, nodes, for_speed=True) for name in BROKERS if name not in whole]
+            sizes: dict[Server, int] = {**dict.fromkeys(BROKERS, nodes), **({"valkey": 1} if valkey else {})}
+            clusters = [KINDS[name](root / name, n, for_speed=True) for name, n in sizes.items() if name not in whole]
             for cluster in clusters:
                 stack.callback(cluster.close)
             start_all(clusters, say)
             for cluster in clusters:
                 processes = {n: (each.pid, _started(psutil.Process(each.pid))) for n, each in cluster.children.items()}
                 whole[cluster.broker] = Standing(
-                    cluster.address, cluster.version, nodes, str(cluster.folder), processes
+                    cluster.address, cluster.version, cluster.nodes, str(cluster.folder), processes
                 )
             draft = _record().with_suffix(".new")
             draft.write_text(json.dumps({"format": FORMAT, "brokers": {n: asdict(each) for n, each in whole.items()}}))
@@ -95,7 +96,7 @@ def up(nodes: int | None, say: Say) -> dict[Broker, Standing]:
         return whole
 
 
-def down(*, wipe: bool = False) -> list[Broker]:
+def down(*, wipe: bool = False) -> list[Server]:
     """Stop them, and return those that were running."""
     with FileLock(folders.home() / "up.lock"):
         stopped = list(running())

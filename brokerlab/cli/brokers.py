@@ -9,20 +9,21 @@ from brokerlab.brokers import standing
 from brokerlab.cli.common import Json, print_json, say
 from brokerlab.errors import InputError
 from brokerlab.reports.words import listed
-from brokerlab.transport.addresses import BROKERS, TITLES, Broker, variable
+from brokerlab.transport.addresses import BROKERS, TITLES, Server, variable
 
 
 def up(
     nodes: Annotated[int | None, Option(metavar="1|3", help="Nodes of each broker. Default: 1.")] = None,
+    valkey: Annotated[bool, Option("--valkey", help="Also start Valkey, for job status.")] = False,
     as_json: Json = False,
 ) -> None:
     """Start both brokers and leave them running. Other commands then use them."""
     if nodes not in (None, 1, 3):
         raise InputError(f"--nodes must be 1 or 3, not {nodes}")
-    state = standing.up(nodes, say)
+    state = standing.up(nodes, say, valkey=valkey)
     if as_json:
         return print_json(_described(state), 1)
-    for broker in BROKERS:
+    for broker in _shown(state):
         print(f"export {variable(broker)}={shlex.quote(state[broker].address)}")
 
 
@@ -32,7 +33,7 @@ def status(as_json: Json = False) -> None:
     if as_json:
         print_json(_described(state), 1)
         return
-    for broker in BROKERS:
+    for broker in _shown(state):
         if each := state.get(broker):
             nodes = f"{each.running_nodes} of {each.nodes} node(s)"
             print(f"{TITLES[broker]} {each.version}: {nodes} running at {each.address}, logs in {each.folder}")
@@ -48,9 +49,13 @@ def down(
     say(f"Stopped {listed(TITLES[each] for each in stopped)}" if stopped else "No broker was running")
 
 
-def _described(state: dict[Broker, standing.Standing]) -> dict[str, Any]:
+def _shown(state: dict[Server, standing.Standing]) -> list[Server]:
+    return list(dict.fromkeys([*BROKERS, *state]))
+
+
+def _described(state: dict[Server, standing.Standing]) -> dict[str, Any]:
     return {
-        **{broker: state[broker].address if broker in state else None for broker in BROKERS},
+        **{broker: state[broker].address if broker in state else None for broker in _shown(state)},
         "brokers": {
             broker: {
                 "version": each.version,

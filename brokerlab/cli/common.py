@@ -3,25 +3,39 @@
 import base64
 import json
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import date, time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from brokerlab.brokers import lookup
+from brokerlab.consumers.loop import stopping_on_signals
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.catalogue import LANES, promises_of
 from brokerlab.lanes.topic import Topic, check_name
+from brokerlab.operations.extras import require
 from brokerlab.reports.progress import to_stderr
 from brokerlab.schemas.avro import AvroCodec
 from brokerlab.schemas.codecs import BytesCodec, Codec, JsonCodec
 from brokerlab.schemas.orders import order_codec
 from brokerlab.transport.addresses import TITLES
 
+if TYPE_CHECKING:
+    from brokerlab.operations.jobs import Jobs
+    from brokerlab.operations.metrics import Metrics
+
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Kafka = Annotated[str | None, Option(metavar="ADDRESS", help="Your own Kafka. Default: $BROKERLAB_KAFKA.")]
 RabbitMQ = Annotated[str | None, Option(metavar="URL", help="Your own RabbitMQ. Default: $BROKERLAB_RABBITMQ.")]
+Valkey = Annotated[str | None, Option(metavar="URL", help="Your own Valkey. Default: $BROKERLAB_VALKEY.")]
+TrackJobs = Annotated[bool, Option("--jobs", help="Keep each event's status and result in Valkey.")]
+MetricsAt = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", envvar="BROKERLAB_METRICS", help="Serve Prometheus metrics, on loopback.")
+]
+Prefetch = Annotated[int | None, Option(min=1, max=65535, help="The most unfinished events for each shard.")]
 LaneName = Annotated[str, Option("--lane", metavar="LANE", help=f"One of {', '.join(LANES)}.")]
 TopicName = Annotated[str, Option("--topic", metavar="TOPIC")]
 GroupName = Annotated[str, Option("--group", metavar="GROUP")]
@@ -38,6 +52,42 @@ Suffix = Annotated[str, Option("--dlt-suffix", metavar="SUFFIX", help="Ends the 
 
 
 say = to_stderr
+
+
+@contextmanager
+def stop_requests(stop: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C fill the list and call `stop`. A second Ctrl-C interrupts."""
+    requests: list[int] = []
+
+    def ask() -> None:
+        requests.append(1)
+        stop()
+
+    with stopping_on_signals(ask):
+        yield requests
+
+
+def serving(address: str | None) -> "AbstractContextManager[Metrics | None]":
+    if address is None:
+        return nullcontext()
+    require("prometheus_client")
+    from brokerlab.operations.metrics import Metrics
+
+    return Metrics(address)
+
+
+def valkey_address(given: str | None) -> str:
+    require("valkey")
+    if (endpoint := lookup.find("valkey", given)) is None:
+        raise Unreachable("no Valkey is running, for the jobs' status: run `brokerlab up --valkey`, or give --valkey")
+    return endpoint.address
+
+
+def open_jobs(topic: Topic, group: str, given: str | None) -> "Jobs":
+    address = valkey_address(given)
+    from brokerlab.operations.jobs import Jobs
+
+    return Jobs(topic, group, address)
 
 
 def _jsonable(value: Any) -> Any:

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -20,20 +21,27 @@ from brokerlab.cli.common import (
     Kafka,
     Key,
     LaneName,
+    MetricsAt,
+    Prefetch,
     RabbitMQ,
     Schemas,
     Suffix,
     TopicName,
+    TrackJobs,
+    Valkey,
     codec_for,
+    open_jobs,
     open_topic,
     print_json,
     say,
+    serving,
 )
 from brokerlab.consumers.contract import Message
 from brokerlab.consumers.policies import Retry
 from brokerlab.errors import InputError
 from brokerlab.lanes.catalogue import promises_of
 from brokerlab.lanes.start import check_start, parse_start
+from brokerlab.operations.reporting import report
 from brokerlab.schemas.codecs import Codec
 from brokerlab.schemas.orders import order_codec
 from brokerlab.trials.handlers import load_handler
@@ -58,6 +66,8 @@ def produce(
     key: Key = None,
     encoding: Encoding = "utf-8",
     outbox: Annotated[Path | None, Option(metavar="FILE", help="Store the events in this SQLite file first.")] = None,
+    rate: Annotated[float | None, Option(min=0.001, help="Events a second. Default: as fast as they go.")] = None,
+    metrics: MetricsAt = None,
     suffix: Suffix = ".DLT",
     kafka: Kafka = None,
     rabbitmq: RabbitMQ = None,
@@ -89,12 +99,17 @@ def produce(
             codec=codec,
             dead_letter_suffix=suffix,
         ) as opened,
-        opened.outbox(outbox) if outbox else opened.producer() as producer,
+        serving(metrics) as served,
     ):
-        for event in source:
-            producer.send(event.value, key=event.key, id=event.id)
-            sent, keyless = sent + 1, keyless + (event.key is None)
-        producer.flush()
+        counted = served.receipts(opened) if served else None
+        with opened.outbox(outbox, on_receipt=counted) if outbox else opened.producer(on_receipt=counted) as producer:
+            began = time.monotonic()
+            for event in source:
+                if rate:
+                    time.sleep(max(0, began + sent / rate - time.monotonic()))
+                producer.send(event.value, key=event.key, id=event.id)
+                sent, keyless = sent + 1, keyless + (event.key is None)
+            producer.flush()
     say(
         f"{sent:,} events confirmed in {time.monotonic() - started:.1f} s"
         + (f", {keyless:,} with no key" if keyless else "")
@@ -117,11 +132,15 @@ def consume(
     attempts: Annotated[int, Option(help="Tries before an event is a dead letter.")] = 3,
     member: Annotated[str | None, Option(metavar="I/N", help="This consumer's place, to spread shards evenly.")] = None,
     until_idle: Annotated[bool, Option("--until-idle", help="Stop when no event is left.")] = False,
+    prefetch: Prefetch = None,
+    jobs: TrackJobs = False,
+    metrics: MetricsAt = None,
     form: Format = "avro",
     schemas: Schemas = None,
     suffix: Suffix = ".DLT",
     kafka: Kafka = None,
     rabbitmq: RabbitMQ = None,
+    valkey: Valkey = None,
 ) -> None:
     """Handle a group's events until Ctrl-C. Without a handler, print them as JSON Lines."""
     position = parse_start(start)
@@ -132,7 +151,11 @@ def consume(
     if batch and not handler:
         raise InputError("--batch needs a --handler that takes a list")
     work, retry = load_handler(handler) if handler else _print, Retry(attempts)
-    with open_topic(topic, lane, kafka, rabbitmq, codec=codec_for(form, schemas), dead_letter_suffix=suffix) as opened:
+    with (
+        open_topic(topic, lane, kafka, rabbitmq, codec=codec_for(form, schemas), dead_letter_suffix=suffix) as opened,
+        open_jobs(opened, group, valkey) if jobs else nullcontext() as statuses,
+        serving(metrics) as served,
+    ):
         consumer = opened.consumer(
             group,
             work,
@@ -141,8 +164,14 @@ def consume(
             concurrency=concurrency,
             batch=batch,
             retry=retry,
+            prefetch=prefetch,
             member=(int(place[1]), int(place[2])) if place else None,
         )
+        report(opened, consumer)
+        if served:
+            served.consumer(opened, consumer)
+        if statuses:
+            statuses.track(consumer)
         consumer.run(until_idle=until_idle)
 
 

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from brokerlab.cli import brokers, dlt, events, lab
+from brokerlab.cli import brokers, dlt, events, lab, watch, work
 from brokerlab.cli.common import say
 from brokerlab.errors import BrokerlabError, InputError
 
@@ -27,6 +27,11 @@ app.command()(brokers.status)
 app.command()(brokers.down)
 app.command()(events.produce)
 app.command()(events.consume)
+app.command()(watch.watch)
+app.command()(watch.export)
+app.command()(work.workers)
+app.command()(work.tasks)
+app.command()(work.schedule)
 app.add_typer(dlt.app, name="dlt")
 
 

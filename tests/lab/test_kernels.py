@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
-from support import until
+from support import named, until
 
 CELLS = {
     "trials.worker": 'brokerlab.compare("crash:frozen", lanes=["rabbitmq-quorum"], settings={"seconds": 1})',
@@ -15,16 +15,6 @@ CELLS = {
 
 def alive(processes):
     return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-
-
-def named(processes, word):
-    found = []
-    for each in processes:
-        try:
-            found += [each] if word in " ".join(each.cmdline()) else []
-        except psutil.Error:  # it has just ended
-            continue
-    return found
 
 
 @pytest.mark.parametrize("worker", CELLS)

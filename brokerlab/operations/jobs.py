@@ -1,0 +1,196 @@
+"""The status and result of each job, kept in Valkey."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, Self
+
+import valkey
+
+from brokerlab.consumers.contract import DeadLetterWriter, Delivery, DoNotRetry, Failure, Message, TryLater
+from brokerlab.consumers.loop import Consumer
+from brokerlab.consumers.work import refuse_coroutine
+from brokerlab.errors import InputError, Unreachable
+from brokerlab.lanes.topic import Topic, check_group
+from brokerlab.operations import progress
+from brokerlab.producers.producer import Producer
+from brokerlab.transport.addresses import from_environment
+
+State = Literal["accepted", "running", "failed", "done"]
+"""In the order in which a job may pass through them. A redrive can still take a failed job to done."""
+
+_STATES: tuple[State, ...] = ("accepted", "running", "failed", "done")
+_PREFIX = "brokerlab:job:1"
+_MOST_UNSTORED = 10_000
+_ADVANCE = """
+local now, new = tonumber(redis.call('HGET', KEYS[1], 'rank') or -1), tonumber(ARGV[1])
+if new > now or (new == now and new == 1) then
+    redis.call('HSET', KEYS[1], 'rank', new, 'job', ARGV[2])
+    redis.call('PEXPIRE', KEYS[1], ARGV[3])
+end
+return now
+"""
+
+log = logging.getLogger("brokerlab")
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: State
+    progress: float | None = None
+    result: Any = None
+    seconds: float | None = None
+    reason: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("done", "failed")
+
+
+class Jobs:
+    """The jobs of one group on one topic. An entry expires `expiry` after its last change."""
+
+    def __init__(
+        self, topic: Topic, group: str, url: str | None = None, *, expiry: timedelta = timedelta(days=1)
+    ) -> None:
+        self._prefix = f"{_PREFIX}:{topic.promises.name}:{topic.name}:{check_group(group)}:"
+        self._expiry = round(expiry.total_seconds() * 1000)
+        if self._expiry < 1:
+            raise InputError("expiry must be above 0")
+        if not (url := url or from_environment("valkey")):
+            raise InputError("no address for Valkey: run `brokerlab up --valkey`, or set BROKERLAB_VALKEY")
+        try:
+            self._valkey: Any = valkey.Valkey.from_url(url, socket_timeout=3, socket_connect_timeout=3)
+        except ValueError:
+            raise InputError("the Valkey address must look like valkey[s]://[USER:PASSWORD@]HOST:PORT[/DB]") from None
+        self._advance: Any = self._valkey.register_script(_ADVANCE)
+        self._unstored: dict[str, Job] = {}
+        self._trouble = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._valkey.close()
+
+    def submit(self, producer: Producer, value: Any, *, key: str | None = None, id: str | None = None) -> str:
+        """Return the job's id once the broker has it. That holds while Valkey is away too."""
+        identity = producer.send(value, key=key, id=id)
+        producer.flush()
+        self.accept([identity])
+        return identity
+
+    def accept(self, ids: Iterable[str]) -> None:
+        """Mark events that the broker has confirmed."""
+        with suppress(Unreachable), self._asking(), self._valkey.pipeline(transaction=False) as pipeline:
+            for identity in ids:
+                self._store(Job(identity, "accepted"), pipeline)
+            pipeline.execute()
+
+    def status(self, id: str) -> Job | None:
+        """None if there is no such job, or its entry has expired."""
+        return self.statuses([id])[0]
+
+    def statuses(self, ids: Sequence[str]) -> list[Job | None]:
+        with self._asking(), self._valkey.pipeline(transaction=False) as pipeline:
+            for identity in ids:
+                pipeline.hget(self._prefix + identity, "job")
+            return [stored and Job(**json.loads(stored)) for stored in pipeline.execute()]
+
+    def wait(self, id: str, timeout: float = math.inf) -> Job:
+        """Until it is done or has failed, also through an outage of Valkey. Raises TimeoutError."""
+        deadline, pause = time.monotonic() + timeout, 0.005
+        while True:
+            with suppress(Unreachable):
+                if (job := self.status(id)) and job.finished:
+                    return job
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"the job {id} did not finish in {timeout:g} s")
+            time.sleep(pause := min(0.2, 1.5 * pause))
+
+    def track(self, consumer: Consumer) -> None:
+        """What its handler returns becomes the job's result. While Valkey is away, its events wait uncommitted."""
+        work, handler = consumer.work, consumer.work.handler
+        if work.batch:
+            raise InputError("a job's status needs one handler call for each event, so it does not go with batch")
+
+        def tracked(message: Message) -> None:
+            if message.id is None:
+                raise DoNotRetry("the event has no id, so it can have no status")
+            if (job := self._unstored.pop(message.id, None)) is None:
+                if self._insist(Job(message.id, "running", 0.0)) == "done":
+                    return
+                job = self._run(handler, message, message.id)
+            try:
+                self._insist(job)
+            except TryLater:
+                if len(self._unstored) < _MOST_UNSTORED:
+                    self._unstored[job.id] = job  # so that the next try need not do the work again
+                raise
+
+        work.handler, work.dead_letters = tracked, _FailedJobs(work.dead_letters, self)
+
+    def _run(self, handler: Any, message: Message, identity: str) -> Job:
+        def tell(fraction: float) -> None:
+            with suppress(TryLater):
+                self._insist(Job(identity, "running", fraction))
+
+        token, began = progress.listener.set(tell), time.monotonic()
+        try:
+            result = handler(message)
+        finally:
+            progress.listener.reset(token)
+        refuse_coroutine(result)
+        try:
+            json.dumps(result)
+        except (TypeError, ValueError) as error:
+            raise DoNotRetry(f"the work is done, but its result is not JSON: {error}") from None
+        return Job(identity, "done", 1.0, result, round(time.monotonic() - began, 6))
+
+    def _insist(self, job: Job) -> State | None:
+        """Returns the state that it had."""
+        try:
+            with self._asking():
+                before = self._store(job, self._valkey)
+        except Unreachable as error:
+            raise TryLater(str(error)) from None
+        return _STATES[before] if before >= 0 else None
+
+    def _store(self, job: Job, client: Any) -> Any:
+        arguments = [_STATES.index(job.state), json.dumps(vars(job)), self._expiry]
+        return self._advance([self._prefix + job.id], arguments, client)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except valkey.ValkeyError as error:
+            trouble = f"cannot use Valkey: {error}"
+            if trouble != self._trouble:
+                log.warning("%s", trouble)
+            self._trouble = trouble
+            raise Unreachable(trouble) from None
+        self._trouble = ""
+
+
+class _FailedJobs:
+    """A job has failed when its event becomes a dead letter, for whatever reason."""
+
+    def __init__(self, writer: DeadLetterWriter, jobs: Jobs) -> None:
+        self._writer, self._jobs = writer, jobs
+
+    def write(self, delivery: Delivery, failure: Failure) -> None:
+        if delivery.id is not None:
+            job = Job(delivery.id, "failed", reason=f"{failure.error_type}: {failure.message}")
+            with self._jobs._asking():
+                self._jobs._store(job, self._jobs._valkey)
+        self._writer.write(delivery, failure)
+
+    def close(self) -> None:
+        self._writer.close()

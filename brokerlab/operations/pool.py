@@ -1,0 +1,102 @@
+"""Keeps a group's worker processes at the size that its backlog calls for."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from brokerlab.brokers.install import Say
+from brokerlab.brokers.processes import Child
+from brokerlab.consumers.claims import Member
+from brokerlab.errors import BrokerError, InputError
+from brokerlab.lanes.topic import Topic
+from brokerlab.operations.sizing import Sizing
+from brokerlab.operations.watching import Watcher
+
+LOOK_SECONDS = 1.0
+_HEALTHY_SECONDS, _LONGEST_PAUSE = 10.0, 30.0
+
+log = logging.getLogger("brokerlab")
+
+
+def _terminate(child: Child) -> None:
+    child.signal(signal.SIGTERM, group=False)
+
+
+class Pool:
+    def __init__(
+        self,
+        topic: Topic,
+        group: str,
+        sizing: Sizing,
+        start: Callable[[Member], Child],
+        say: Say,
+        dismiss: Callable[[Child], None] = _terminate,
+    ) -> None:
+        if not topic.promises.tells_backlog and sizing.least != sizing.most:
+            raise InputError(f"{topic.promises.name} cannot tell its backlog, so --min and --max must be the same")
+        topic.create_group(group)
+        self._places = topic.lane.shard_count() if topic.promises.ordered else sizing.most
+        if self._places < sizing.most:
+            say(f"At most {self._places} workers: a shard has one owner")
+            sizing = replace(sizing, least=min(sizing.least, self._places), most=self._places)
+        self.sizing, self.replaced = sizing, 0
+        self._watcher = Watcher(topic, group, dead_letters=False)
+        self._start, self._say, self._dismiss = start, say, dismiss
+        self._workers: dict[int, tuple[Child, float]] = {}
+        self._leaving: list[Child] = []
+        self._pause, self._start_at, self._trouble = 0.0, 0.0, ""
+
+    @property
+    def running(self) -> int:
+        return sum(each.status is None for each in [*self._leaving, *(child for child, _ in self._workers.values())])
+
+    def step(self) -> None:
+        """Call it about every LOOK_SECONDS."""
+        self._bury()
+        self._fit()
+        self._resize()
+        self._fit()
+
+    def close(self) -> None:
+        """Each worker finishes the work in hand, commits and leaves."""
+        self.sizing.size = 0
+        self._fit()
+        for child in self._leaving:
+            child.wait()
+
+    def _resize(self) -> None:
+        try:
+            state, self._trouble = self._watcher.look(), ""
+        except BrokerError as error:
+            if self._trouble != str(error):
+                log.warning("%s; the size stays as it is", error)
+            self._trouble = str(error)
+            return
+        before, age = self.sizing.size, state.oldest_age_seconds or state.stalled_seconds
+        if self.sizing.decide(time.monotonic(), state.backlog, age, state.rate) != before:
+            self._say(f"{before} -> {self.sizing.size} workers, at a backlog of {state.backlog:,}")
+
+    def _bury(self) -> None:
+        """Workers that keep dying young are replaced ever more slowly."""
+        now = time.monotonic()
+        dead = {place: born for place, (child, born) in self._workers.items() if child.status is not None}
+        for place in dead:
+            child, _ = self._workers.pop(place)
+            self._say(f"Worker {child.pid} ended with status {child.status}, and is replaced")
+            self.replaced += 1
+        if dead:
+            young = now - max(dead.values()) < _HEALTHY_SECONDS
+            self._start_at = now + self._pause * young
+            self._pause = min(_LONGEST_PAUSE, max(1.0, 2 * self._pause)) if young else 0.0
+
+    def _fit(self) -> None:
+        self._leaving = [each for each in self._leaving if each.status is None]
+        for place in [each for each in self._workers if each >= self.sizing.size]:
+            self._leaving.append(self._workers.pop(place)[0])
+            self._dismiss(self._leaving[-1])
+        for place in range(self.sizing.size):
+            room = len(self._workers) + len(self._leaving) < self.sizing.most
+            if place not in self._workers and room and time.monotonic() >= self._start_at:
+                self._workers[place] = self._start((place, self._places)), time.monotonic()

@@ -1,0 +1,130 @@
+import json
+import threading
+import time
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support import ALL_LANES, QUEUES, cli, lanes, numbers, running, send, take, until
+
+from brokerlab import DoNotRetry, InputError, Retry
+from brokerlab.operations.metrics import Metrics
+from brokerlab.operations.reporting import report
+from brokerlab.operations.watching import Watcher
+
+TELLING = [each for each in ALL_LANES if each != "kafka-share"]
+
+
+def seen(watcher, condition):
+    return until(lambda: condition(state := watcher.look()) and state)
+
+
+@lanes(*TELLING)
+def test_an_absent_consumer_shows_and_looking_changes_nothing(topic, lane):
+    before = time.time()
+    send(topic, range(30))
+    after = time.time()
+    watcher = Watcher(topic, "g")
+    state = seen(watcher, lambda state: state.stalled_seconds >= 2)
+    assert (state.backlog, state.consumers, state.rate, state.dead_letters) == (30, 0, 0, 0)
+    if lane in QUEUES:
+        assert state.oldest_age_seconds is None
+    else:
+        least = time.time() - after
+        assert least - 0.1 <= watcher.look().oldest_age_seconds <= time.time() - before + 0.1
+    messages = take(topic, 30)
+    assert sorted(numbers(messages)) == list(range(30))
+    assert not any("x-delivery-count" in each.headers for each in messages)
+    assert seen(watcher, lambda state: state.backlog == 0).oldest_age_seconds == 0
+
+
+@lanes(*TELLING)
+def test_a_stuck_consumer_that_holds_every_event_shows(topic):
+    send(topic, range(30))
+    released, watcher = threading.Event(), Watcher(topic, "g")
+    with running(topic, lambda _: released.wait(100), prepare=lambda consumer: report(topic, consumer)):
+        state = seen(
+            watcher, lambda s: s.consumers == 1 and (s.oldest_age_seconds or 0) >= 2 and s.stalled_seconds >= 1
+        )
+        assert (state.backlog, state.rate) == (30, 0)
+        released.set()
+        seen(watcher, lambda state: state.backlog == state.oldest_age_seconds == 0)
+
+
+@lanes("kafka", "rabbitmq-keyed")
+def test_a_working_group_has_a_rate(topic):
+    send(topic, range(3000))
+    with running(topic, lambda _: time.sleep(0.02), prepare=lambda consumer: report(topic, consumer)):
+        seen(Watcher(topic, "g"), lambda state: time.sleep(1) or 5 < (state.rate or 0) <= 60)
+
+
+@lanes("rabbitmq-quorum")
+def test_what_a_silent_consumer_holds_has_no_known_age(topic):
+    with running(topic, print):
+        state = seen(Watcher(topic, "g"), lambda state: state.consumers)
+    assert (state.oldest_age_seconds, state.rate) == (None, None)
+
+
+def test_dead_letters_are_counted_until_they_are_redriven(topic, lane):
+    def refuse(_):
+        raise DoNotRetry
+
+    send(topic, range(3))
+    watcher = Watcher(topic, "g")
+    with running(topic, refuse):
+        state = seen(watcher, lambda state: state.dead_letters == 3)
+    assert sum(each.dead_letters for each in state.shards) == 3
+    topic.redrive("g")
+    assert seen(watcher, lambda state: not state.dead_letters).backlog == (None if lane == "kafka-share" else 3)
+
+
+@pytest.mark.parametrize("name", ["kafka", "rabbitmq-quorum"])
+def test_the_command_prints_once_and_names_what_is_missing(env, name):
+    where = ["--lane", name, "--topic", "watched", "--group"]
+    assert "no topic watched" in cli("watch", *where, "w", "--once", env=env, status=2).stderr
+    cli("produce", *where, "w", "--count", 7, env=env)
+    (group,) = json.loads(cli("watch", *where, "w", "--once", "--json", env=env).stdout)["groups"]
+    assert (group["backlog"], group["consumers"]) == (7, 0)
+    assert cli("watch", *where, "w", "--once", env=env).stdout.splitlines()[2].split()[:3] == ["w", "all", "7"]
+    assert "no group x" in cli("watch", *where, "x", "--once", env=env, status=2).stderr
+
+
+def scrape(metrics):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{metrics.port}") as page:
+        samples = [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
+    totals = {}
+    for each in samples:
+        name = each.name.removeprefix("brokerlab_") + each.labels.get("outcome", "")
+        totals[name] = totals.get(name, 0) + each.value
+    return totals
+
+
+@lanes("kafka", "rabbitmq-quorum")
+def test_metrics_count_what_happened(topic):
+    def handle(message):
+        if message.value == 0 or (message.value == 1 and message.attempt == 1):
+            raise ConnectionError
+
+    with Metrics(0, every=1) as metrics:
+        assert metrics._server.server_address[0] == "127.0.0.1"
+        with topic.producer(on_receipt=metrics.receipts(topic)) as producer:
+            for n in range(5):
+                producer.send(n)
+        with running(topic, handle, retry=Retry(delay=0), prepare=lambda consumer: metrics.consumer(topic, consumer)):
+            found = until(lambda: (now := scrape(metrics)).get("dead_letters") == 1 and now["backlog"] == 0 and now)
+        with pytest.raises(InputError, match="cannot serve"):
+            Metrics(metrics.port)
+    wanted = {"handled_total": 4, "failed_total": 4, "retried_total": 3, "dead_lettered_total": 1, "consumers": 1}
+    assert found.items() >= (wanted | {"sends_totalconfirmed": 5, "handling_seconds_count": 8}).items()
+
+
+@lanes("rabbitmq-quorum")
+def test_a_broker_that_is_away_leaves_no_stale_figure(breakable, cluster, topic):
+    topic.create()
+    with Metrics(0, every=1) as metrics:
+        metrics.group(topic, "g")
+        until(lambda: scrape(metrics).get("group_visible") == 1)
+        cluster.stop(0)
+        assert "backlog" not in until(lambda: (now := scrape(metrics))["group_visible"] == 0 and now)
+        cluster.start()
+        until(lambda: scrape(metrics).get("backlog") == 0)
