@@ -42,6 +42,10 @@ class Worker:
     def tell(self, order: Any) -> None:
         self.child.write(pickle.dumps(order))
 
+    def join(self) -> None:
+        self.joined = True
+        self.tell("join")
+
 
 class Crew:
     def __init__(self, venue: Venue, cancelled: threading.Event) -> None:
@@ -52,9 +56,9 @@ class Crew:
         self._tail = Tail(venue.folder / FILE_NAME)
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
-    def hire(self, part: str, venue: Venue, group: str | None, *details: Any) -> Worker:
+    def hire(self, part: str, venue: Venue, group: str | None, *details: Any, title: str = "producer") -> Worker:
         """`part` is the MODULE:FUNCTION of this package that the worker runs."""
-        name = f"{group or 'producer'}-{next(self._numbers[group or 'producer'])}"
+        name = f"{group or title}-{next(self._numbers[group or title])}"
         command = [
             sys.executable,
             "-P",

@@ -33,6 +33,14 @@ class Poisoned(Exception):
     """What a scenario's poison event raises."""
 
 
+def open_effects(venue: Venue) -> sqlite3.Connection:
+    database = sqlite3.connect(venue.folder / EFFECTS_FILE, timeout=60)
+    database.execute("PRAGMA journal_mode = WAL")
+    database.execute("PRAGMA synchronous = NORMAL")  # enough against SIGKILL
+    database.execute("CREATE TABLE IF NOT EXISTS effects (consumer_group TEXT, id TEXT)")
+    return database
+
+
 class _Work:
     def __init__(self, venue: Venue, role: Reader, record: Recorder, keys: Mapping[str, str], topic: Topic) -> None:
         self._venue, self._role, self._record, self._keys, self._topic = venue, role, record, keys, topic
@@ -42,7 +50,7 @@ class _Work:
         self._started = itertools.count(1)
         self._failures: Counter[str | None] = Counter()
         self._side_topic: Sender | None = None
-        self._once = Inbox(self._open_effects).once(self._effect) if role.inbox else None
+        self._once = Inbox(lambda: open_effects(venue)).once(self._effect) if role.inbox else None
 
     def handle(self, message: Message) -> None:
         role, nth = self._role, next(self._started)
@@ -100,13 +108,6 @@ class _Work:
             cursor.execute("INSERT INTO effects VALUES (?, ?)", (message.group, message.id))
         return True
 
-    def _open_effects(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self._venue.folder / EFFECTS_FILE, timeout=60)
-        database.execute("PRAGMA journal_mode = WAL")
-        database.execute("PRAGMA synchronous = NORMAL")  # enough against SIGKILL
-        database.execute("CREATE TABLE IF NOT EXISTS effects (consumer_group TEXT, id TEXT)")
-        return database
-
     def _spend_time(self, message: Message) -> None:
         role = self._role
         seconds = role.times.get(message.id or "", role.seconds)
@@ -152,6 +153,10 @@ def run_reader(
             concurrency=role.concurrency,
             member=member,
         )
+    if role.reports:
+        from brokerlab.operations.reporting import report  # loads RabbitMQ's lanes
+
+        report(topic, consumer)
     consumer.source = RecordedSource(consumer.source, record)
     if role.kill:
         consumer.work.dead_letters = _DyingWriter(consumer.work.dead_letters, record, role.kill)

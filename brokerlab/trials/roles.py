@@ -45,7 +45,7 @@ class Venue:
 
     def open_topic(self) -> Topic:
         codec = self.file.codec() if self.file else order_codec()
-        return Topic(self.topic, self.lane, codec=codec, **self.options)
+        return Topic(self.topic, self.lane, **{"codec": codec, **self.options})
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class Reader:
     only: Collection[str] | None = None
     """A filter in the consumer: other events are received and passed over."""
     inbox: bool = False
+    reports: bool = False
+    """Tell watchers what it holds."""
     kill: Kill | None = None
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from brokerlab.producers.contract import Limits, Receipt, SendError
+from brokerlab.producers.contract import Done, Limits, Receipt, SendError
 from brokerlab.producers.outbox import Outbox
 from brokerlab.producers.packing import Packer
 from brokerlab.producers.producer import Producer
 from brokerlab.schemas.codecs import Codec
 from brokerlab.trials import routing
-from brokerlab.trials.history import digest
+from brokerlab.trials.history import Recorder, digest
 from brokerlab.trials.roles import Sending, Venue, Writer
 
 OUTBOX_FILE = "outbox.sqlite"
@@ -27,14 +27,18 @@ class _Garbling:
         return GARBAGE if value is GARBAGE else self._codec.encode(value)
 
 
-def run_sender(venue: Venue, name: str, role: Writer, orders: Iterator[Sending]) -> None:
-    record = venue.recorder()
-
+def outcome_recorder(record: Recorder) -> Done:
     def note(receipt: Receipt) -> None:
         why = {"reason": receipt.reason} if receipt.reason else {}
         record("outcome", id=receipt.id, outcome=receipt.outcome, shard=receipt.shard, **why)
 
-    topic = venue.open_topic()
+    return note
+
+
+def run_sender(venue: Venue, name: str, role: Writer, orders: Iterator[Sending]) -> None:
+    record = venue.recorder()
+
+    note, topic = outcome_recorder(record), venue.open_topic()
     topic.codec = _Garbling(topic.codec)
     producer: Producer | Outbox
     if role.outbox:

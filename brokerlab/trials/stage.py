@@ -9,9 +9,14 @@ from functools import partial
 from typing import Any
 
 from brokerlab.brokers.cluster import Cluster
+from brokerlab.brokers.processes import Child
+from brokerlab.consumers.claims import Member
 from brokerlab.lanes.catalogue import promises_of
 from brokerlab.lanes.start import Start
 from brokerlab.lanes.topic import Topic
+from brokerlab.operations.pool import Pool
+from brokerlab.operations.sizing import Sizing
+from brokerlab.schemas.documents import DocumentCodec
 from brokerlab.trials import retention, routing
 from brokerlab.trials.crew import Crew, Inconclusive, Worker
 from brokerlab.trials.draining import audit, drained, proof
@@ -55,6 +60,8 @@ class Stage:
         self._topology = Topology(**topology)
         given = self._venue.options
         options = {**given, **self._topology.options(self._lane, self.params.shards, given)}
+        if self._topology.documents:
+            options["codec"] = DocumentCodec()
         self._venue = replace(self._venue, options=options | {"shards": self.params.shards})
         self._create_topic(None)
         for group in groups:
@@ -93,7 +100,9 @@ class Stage:
 
     # Workers
 
-    def hire(self, group: str, count: int | None = None, *, of: int | None = None, **role: Any) -> list[Worker]:
+    def hire(
+        self, group: str, count: int | None = None, *, of: int | None = None, member: Member | None = None, **role: Any
+    ) -> list[Worker]:
         """Start consumers that do not join yet, for a group that will have `of`. `role` takes Reader's fields."""
         count = count or self.params.workers
         reader = Reader(**{"seconds": self.params.seconds, **role})
@@ -101,7 +110,7 @@ class Stage:
             reader = replace(reader, only=routing.wanted(plan, group))
         keys = {e.id: e.key for e in self.events if e.key is not None} if self._venue.handler else {}
         first = sum(each.group == group for each in self._crew.workers) if of else 0
-        places = [((first + place) % (of or count), of or count) for place in range(count)]
+        places = [member or ((first + place) % (of or count), of or count) for place in range(count)]
         return [
             self._crew.hire("reading:run_reader", self._venue_of(group), group, group, reader, p, keys) for p in places
         ]
@@ -112,12 +121,33 @@ class Stage:
             self._create_topic(OUTPUT).create_group(group)
         return self._crew.hire("transactions:run_copier", self._venue, group, group, kill)
 
+    def hire_scheduler(self, state: str, kill: Kill | None = None) -> Worker:
+        """It sends a tick each second. Schedulers with the same `state` share their note of the last."""
+        return self._crew.hire("ticking:run_scheduler", self._venue, None, state, kill, title="scheduler")
+
+    def hire_job_worker(self, group: str, customers: Sequence[str], kill: Kill | None = None) -> Worker:
+        """A consumer that fans each tick out to the customers, through an inbox."""
+        return self._crew.hire("ticking:run_job_worker", self._venue, group, group, customers, kill)
+
+    def pool(self, group: str, sizing: Sizing, **role: Any) -> tuple[Pool, list[Worker]]:
+        """A pool, for the story to step, and a list that gets each worker that it starts."""
+        workers: list[Worker] = []
+
+        def start(member: Member) -> Child:
+            workers.extend(self.hire(group, 1, member=member, reports=True, **role))
+            workers[-1].join()
+            return workers[-1].child
+
+        def dismiss(child: Child) -> None:
+            self.faults.terminate(next(each for each in workers if each.child is child))
+
+        return Pool(self._topic(group), group, sizing, start, lambda _: None, dismiss), workers
+
     def join(self, workers: list[Worker], *, settle: bool = True) -> None:
         """Let them join. With `settle`, wait until the shards are shared out."""
         self.wait("workers to load", lambda: all(each.view.loaded for each in workers))
         for worker in workers:
-            worker.joined = True
-            worker.tell("join")
+            worker.join()
         for group in {str(each.group) for each in workers if settle}:
             self.wait(f"{group} to share out its shards", partial(self._settled, group))
 

@@ -27,6 +27,8 @@ class Topology:
     auto_delete: bool = False
     leader_acks_alone: bool = False
     """Kafka's acks=1."""
+    documents: bool = False
+    """Values are JSON objects of the story's own, in place of the run's events."""
     hasty: bool = True
     """Notice a dead or hung peer sooner than the library's defaults would."""
 

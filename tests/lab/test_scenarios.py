@@ -20,6 +20,7 @@ LANES = {
     "backpressure": ("kafka", "rabbitmq-keyed", "rabbitmq-stream"),
     "late-reader": ("kafka", "rabbitmq-stream"),
     "repartition": ("kafka", "rabbitmq-stream"),
+    "autoscale": ("kafka", "rabbitmq-quorum"),
     "scale-in": ("kafka", "rabbitmq-stream"),
 }
 SMALLER = {"work-queue": ["count=100"], "chaos": ["duration=12", "count=600"], "burst": ["count=5000"]}
