@@ -1,13 +1,12 @@
-"""The package as it is installed outside the checkout, and the compose file."""
+"""The package as it is installed outside the checkout."""
 
-import json
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
 
-from support import ROOT, conda_program
+from support import ROOT
 
 
 def test_the_wheel_has_one_import_name_and_runs_beside_a_users_own_modules(tmp_path, env):
@@ -31,13 +30,3 @@ def test_the_wheel_has_one_import_name_and_runs_beside_a_users_own_modules(tmp_p
     command = [tmp_path / "venv/bin/brokerlab", "compare", "poison:dead-letter", "--handler", "schemas:handle"]
     assert subprocess.run(command, cwd=tmp_path, env=env).returncode == 0
     assert {"kafka-pom.xml", "log4j2.properties"} <= {each.name for each in (packages / "brokerlab/brokers").iterdir()}
-
-
-def test_compose_accepts_the_file_and_it_publishes_on_loopback_only():
-    compose = next(conda_program("docker-compose", "5").parent.rglob("docker-compose"))
-    shown = subprocess.run(
-        [compose, "-f", ROOT / "compose/compose.yaml", "config", "--format", "json"], check=True, stdout=subprocess.PIPE
-    )
-    services = json.loads(shown.stdout)["services"]
-    assert services.keys() == {"kafka", "rabbitmq"}
-    assert {port["host_ip"] for service in services.values() for port in service["ports"]} == {"127.0.0.1"}

@@ -7,10 +7,13 @@ import uuid
 from support import ROOT, lanes
 
 
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+
+
 @lanes("kafka", "rabbitmq-keyed")
 def test_the_examples_of_the_library_page_run_with_only_the_lane_changed(lane, env, tmp_path):
-    program = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL))
-    program = program.replace('"orders", lane="kafka"', f'"t{uuid.uuid4().hex}", lane="{lane}"')
+    program = examples("library.md").replace('"orders", lane="kafka"', f'"t{uuid.uuid4().hex}", lane="{lane}"')
     done = subprocess.run(
         [sys.executable, "-c", program], env=env, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True
     )
@@ -19,3 +22,11 @@ def test_the_examples_of_the_library_page_run_with_only_the_lane_changed(lane, e
     assert "2-paid brokerlab.consumers.contract.DoNotRetry: no such product" in lines
     assert "Refund.cents" in lines[-1]
     assert sqlite3.connect(tmp_path / "shop.db").execute("SELECT * FROM charges").fetchall() == [(2,)]
+
+
+@lanes("kafka", "rabbitmq-quorum")
+def test_the_examples_of_the_operations_page_run(lane, env, valkey):
+    source = examples("operations.md").replace('"reports", lane="kafka"', f'"t{uuid.uuid4().hex}", lane="{lane}"')
+    env = env | {"BROKERLAB_VALKEY": valkey.address}
+    done = subprocess.run([sys.executable, "-c", source], env=env, stdout=subprocess.PIPE, text=True, check=True)
+    assert "value={'pages': 1}" in done.stdout
