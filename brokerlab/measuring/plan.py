@@ -59,7 +59,9 @@ class Entrant:
         else:
             replication = f"{copies} copies, confirmed by {'all in sync' if lane.broker == 'kafka' else 'a majority'}"
         return {
-            "confirm": "acks=all, idempotent" if lane.broker == "kafka" else "publisher confirms, persistent",
+            "confirm": "acks=all, idempotent, linger.ms=2"
+            if lane.broker == "kafka"
+            else "publisher confirms, persistent",
             "ack": f"{'position committed' if lane.commits_positions else 'acknowledged'} after the handler",
             "sync": "fsync before the confirm" if self.synced else "no fsync before the confirm",
             "replication": replication,

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
@@ -38,6 +38,7 @@ class _Case:
 
 def measure(plan: Plan, endpoints: Mapping[Broker, Endpoint], prefix: str, say: Say) -> list[figures.Figure]:
     found, base = [], plan.shapes()[0]
+    warm_up = replace(plan, seconds=max(1, plan.seconds))  # less would leave Kafka's JVM cold
     with ExitStack() as kept:
         teams = [kept.enter_context(Team()) for _ in plan.entrants()]  # apart, so that memory is each one's own
         for number, shape in enumerate(plan.shapes()):
@@ -54,7 +55,7 @@ def measure(plan: Plan, endpoints: Mapping[Broker, Endpoint], prefix: str, say: 
                     stage = f"Round {repeat} of {plan.repeats}" if repeat else "Warm-up"
                     for case in cases if repeat % 2 else reversed(cases):
                         say(f"{stage}{changed}: {case.entrant.name}")
-                        _round(case, plan, paced=shape == base, counted=repeat > 0)
+                        _round(case, plan if repeat else warm_up, paced=shape == base, counted=repeat > 0)
                 found += [each for case in cases for each in _figures(case)]
     return found
 
