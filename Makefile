@@ -36,7 +36,7 @@ $(BIN)/pip:
 
 .venv/.product: pyproject.toml | $(BIN)/pip
 	@echo "Installing brokerlab into .venv" >&2
-	@$(BIN)/pip install --quiet --editable '.[operations]' >&2
+	@$(BIN)/pip install --quiet --editable '.[operations]' pytest >&2
 	@touch $@
 
 .venv/.notebook: pyproject.toml | $(BIN)/pip
