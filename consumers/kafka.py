@@ -124,6 +124,7 @@ class KafkaSource:
             messages = self._client.consume(room, 0)
             if not messages and not ready and (message := self._client.poll(timeout)) is not None:
                 messages = [message]
+                self._gained.clear()  # a single poll ends before any later rebalance
             self._take(self._client, messages)
         elif not ready:
             self._settled.wait(timeout)
@@ -208,7 +209,7 @@ class KafkaSource:
             partition, error = self._partitions.get((topic, shard)), run[0].error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
                 self._report(error)
-            elif (topic, shard) in self._gained and len(messages) > 1:
+            elif (topic, shard) in self._gained:
                 doubtful.add((topic, shard))
             elif partition is not None and error is not None:
                 partition.end = run[-1].offset()

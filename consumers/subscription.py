@@ -53,9 +53,9 @@ class Subscription:
 
     def change_prefetch(self, prefetch: int) -> None:
         """Only while saturated: it takes a new consumer, and pika hands back what still comes for the old one."""
-        self.channel.call("basic_cancel", self._tag)
-        self.prefetch, self._changed_at = prefetch, max(chain(self._open, self._done, self._requeue))
-        self._consume()
+        old, self.prefetch, self._changed_at = self._tag, prefetch, max(chain(self._open, self._done, self._requeue))
+        self._consume()  # first: an auto-delete queue would go with its last consumer
+        self.channel.call("basic_cancel", old)
 
     def collect(self) -> list[Delivery]:
         deliveries = self.mail[:]

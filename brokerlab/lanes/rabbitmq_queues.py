@@ -56,7 +56,7 @@ class ClassicLane(RabbitLane):
 
     def source(self, group: str, appetite: Appetite) -> Source:
         prefetch = appetite.prefetch or max(64, 4 * appetite.at_once)
-        if not appetite.prefetch and not appetite.automatic:
+        if not (appetite.prefetch or appetite.automatic or SINGLE_ACTIVE.keys() & self.setup.storage.keys()):
             return GearedSource(self.address, self.queue(group, 0), min(prefetch, MAX_PREFETCH))
         return QueueSource(
             self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None, automatic=appetite.automatic
