@@ -12,7 +12,8 @@ def to_stderr(line: str) -> None:
 
 def default() -> Callable[[str], None]:
     """In a notebook, one line that changes."""
-    if "ipykernel" not in sys.modules:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
         return to_stderr
     from IPython.display import display
 
