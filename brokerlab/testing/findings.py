@@ -30,15 +30,20 @@ def _shown(state: Mapping[Any, Any], key: Any) -> str:
 
 
 def touched(history: Iterable[Entry], parts: Sequence[str]) -> list[str]:
-    """The events that did not come once and in order. Those that the differing parts name come first."""
+    """The events that did not come once and in order. The one at the kill comes first, and then those
+    that the differing parts name.
+    """
     sends: dict[str, Entry] = {}
     times: Counter[str] = Counter()
     latest: dict[str, Entry] = {}
     mishaps: dict[str, str] = {}
+    struck = ""
     for entry in history:
         op, identity = entry["op"], entry.get("id", "")
         if op == "send":
             sends.setdefault(identity, entry | {"place": len(sends)})
+        elif op == "fault":
+            struck = identity
         elif op == "dead":
             mishaps[identity] = f"became a dead letter: {entry['reason']}"
         elif op == "handled":
@@ -51,7 +56,10 @@ def touched(history: Iterable[Entry], parts: Sequence[str]) -> list[str]:
             elif send["key"] is not None:
                 latest[send["key"]] = send
     named = {word.strip("'\"") for part in parts[:_SHOWN] for word in (part, *part.strip("()[]").split(", "))}
-    events = sorted((sends[each] for each in mishaps), key=lambda e: not named & {e["id"], e["key"], e["subject"]})
+    events = sorted(
+        (sends[each] for each in mishaps),
+        key=lambda e: (e["id"] != struck, not named & {e["id"], e["key"], e["subject"]}),
+    )
     return [f"{e['label']} (id {e['id']}, key {e['key']}) {mishaps[e['id']]}" for e in events]
 
 

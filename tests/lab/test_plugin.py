@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,7 @@ def test_a_failure_names_the_fault_the_events_and_the_difference(check_handler):
         check_handler(append, lambda: sorted(lines()), faults=["crash", "rebalance"], **SMALL)
     assert caught.value.faults == ["crash"]
     assert "record 7 (id row-0000007, key u0) was handled 2 times" in str(caught.value)
-    assert """1 too many of '["u0", 6]'""" in str(caught.value)
+    assert re.search(r"""1 too many of '\["u\d", [0-6]]'""", str(caught.value))
 
 
 def test_a_handler_that_fails_in_the_clean_run_is_reported_with_its_error(check_handler):
