@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -134,7 +134,7 @@ class Jobs:
                     self._unstored[job.id] = job  # so that the next try need not do the work again
                 raise
 
-        work.handler, work.dead_letters = tracked, _FailedJobs(work.dead_letters, self)
+        work.handler, work.dead_letters = tracked, _FailedJobs(work.dead_letters, self._put)
 
     def _run(self, handler: Any, message: Message, identity: str) -> Job:
         def tell(fraction: float) -> None:
@@ -154,12 +154,15 @@ class Jobs:
         return Job(identity, "done", 1.0, result, round(time.monotonic() - began, 6))
 
     def _insist(self, job: Job) -> State | None:
-        """Returns the state that it had."""
         try:
-            with self._asking():
-                before = self._store(job, self._valkey)
+            return self._put(job)
         except Unreachable as error:
             raise TryLater(str(error)) from None
+
+    def _put(self, job: Job) -> State | None:
+        """Returns the state that it had."""
+        with self._asking():
+            before = self._store(job, self._valkey)
         return _STATES[before] if before >= 0 else None
 
     def _store(self, job: Job, client: Any) -> Any:
@@ -182,14 +185,12 @@ class Jobs:
 class _FailedJobs:
     """A job has failed when its event becomes a dead letter, for whatever reason."""
 
-    def __init__(self, writer: DeadLetterWriter, jobs: Jobs) -> None:
-        self._writer, self._jobs = writer, jobs
+    def __init__(self, writer: DeadLetterWriter, put: Callable[[Job], object]) -> None:
+        self._writer, self._put = writer, put
 
     def write(self, delivery: Delivery, failure: Failure) -> None:
         if delivery.id is not None:
-            job = Job(delivery.id, "failed", reason=f"{failure.error_type}: {failure.message}")
-            with self._jobs._asking():
-                self._jobs._store(job, self._jobs._valkey)
+            self._put(Job(delivery.id, "failed", reason=f"{failure.error_type}: {failure.message}"))
         self._writer.write(delivery, failure)
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
@@ -110,21 +110,10 @@ class Metrics:
         for labels, state in states:
             up.add_metric(labels, state is not None)
         yield up
-        for name, about in (_OF_SHARDS | _OF_GROUPS).items():
-            by_shard = name in _OF_SHARDS
-            family = GaugeMetricFamily(f"brokerlab_{name}", about, labels=[*_LABELS, *["shard"] * by_shard])
-            for labels, state in states:
-                parts = (
-                    []
-                    if not state
-                    else [((*labels, str(s.shard)), s) for s in state.shards]
-                    if by_shard
-                    else [(labels, state)]
-                )
-                for names, part in parts:
-                    if (value := getattr(part, name)) is not None:
-                        family.add_metric(names, value)
-            yield family
+        groups = [(labels, state) for labels, state in states if state]
+        shards = [((*labels, str(each.shard)), each) for labels, state in groups for each in state.shards]
+        yield from _gauges(_OF_GROUPS, _LABELS, groups)
+        yield from _gauges(_OF_SHARDS, (*_LABELS, "shard"), shards)
 
     def _watch(self, watcher: Watcher, labels: tuple[str, ...]) -> None:
         trouble = ""
@@ -138,6 +127,17 @@ class Metrics:
                     log.warning("cannot watch %s: %s", labels[2], error, exc_info=not isinstance(error, BrokerlabError))
                 trouble = str(error)
             self._closed.wait(max(1.0, began + self._every - time.monotonic()))
+
+
+def _gauges(
+    fields: Mapping[str, str], names: Sequence[str], states: Sequence[tuple[Sequence[str], object]]
+) -> Iterator[GaugeMetricFamily]:
+    for field, about in fields.items():
+        family = GaugeMetricFamily(f"brokerlab_{field}", about, labels=names)
+        for labels, state in states:
+            if (value := getattr(state, field)) is not None:
+                family.add_metric(labels, value)
+        yield family
 
 
 class _CountedLetters:

@@ -44,12 +44,11 @@ class Sizing:
         self._needs.append((now, need))
         while self._needs[0][0] < now - self.cooldown:
             self._needs.popleft()
-        if need > self.size:
-            size = need if settled else self.size
-        else:
-            size = (
-                min(self.size, max(n for _, n in self._needs)) if now - self._changed_at >= self.cooldown else self.size
-            )
+        size = self.size
+        if need > size and settled:
+            size = need
+        elif now - self._changed_at >= self.cooldown:
+            size = min(size, max(each for _, each in self._needs))
         if size != self.size:
             self.size, self._changed_at = size, now
         return self.size

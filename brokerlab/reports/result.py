@@ -152,4 +152,10 @@ class BenchResult(_Saved):
 def load(folder: Path) -> Result | BenchResult:
     """A comparison is judged again from its histories. A benchmark is read as it was saved."""
     saved = runs.saved_benchmark(folder)
-    return Result(runs.check_run(folder), folder) if saved is None else BenchResult(saved, folder)
+    if saved is None:
+        return Result(runs.check_run(folder), folder)
+    try:
+        repr(result := BenchResult(saved, folder))  # reads every field
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"the benchmark in {folder} is damaged: {type(error).__name__}: {error}") from None
+    return result

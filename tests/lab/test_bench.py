@@ -1,8 +1,9 @@
 import json
+import shutil
 from array import array
 
 import pytest
-from support import cli
+from support import ROOT, cli
 
 from brokerlab import InputError, bench
 from brokerlab.measuring import figures
@@ -77,6 +78,15 @@ def test_a_run_on_the_users_cluster_states_its_conditions_and_leaves_nothing(tmp
     assert "Warm-up" in done.stderr
     assert "left on the broker" not in done.stderr
     assert ":keyed:bench" not in clusters["rabbitmq"].control(0, "list_queues", "name")
+
+
+def test_a_saved_benchmark_of_format_1_opens(tmp_path):
+    run = shutil.copytree(ROOT / "tests/lab/bench-format-1", tmp_path / "run")
+    assert "kafka has 4.9 times the rate of rabbitmq-stream." in cli("check", run).stdout
+    cli("report", run)
+    assert "102,790" in (run / "report.html").read_text()
+    (run / "result.json").write_text('{"format": 1, "kind": "bench"}')
+    assert "damaged" in cli("report", run, status=2).stderr
 
 
 def test_a_run_on_brokers_of_its_own_measures_them_too(tmp_path):

@@ -70,6 +70,14 @@ def test_a_job_fails_with_its_reason_after_its_last_attempt_and_only_success_mov
     assert states == ["running"] * 3 + ["failed"]
 
 
+@lanes("kafka")
+def test_a_stored_entry_of_format_1_is_read_and_kept(topic, jobs):
+    stored = '{"id": "j", "state": "done", "progress": 1.0, "result": 7, "seconds": 0.5, "reason": null}'
+    jobs._valkey.hset(f"brokerlab:job:1:kafka:{topic.name}:g:j", mapping={"rank": 3, "job": stored})
+    jobs.accept(["j"])
+    assert jobs.status("j") == Job("j", "done", 1.0, 7, 0.5)
+
+
 @lanes("rabbitmq-quorum")
 def test_an_entry_expires(topic, valkey, producer):
     with Jobs(topic, "g", valkey.address, expiry=timedelta(seconds=1)) as jobs:

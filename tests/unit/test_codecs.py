@@ -70,6 +70,10 @@ def test_the_quick_test_of_a_body_passes_only_what_the_full_check_does(kind, bod
             check(body, 0)
 
 
+def test_a_stored_document_is_read():
+    assert order_codec().decode(bytes.fromhex("c3017e8102d18f9a862020") + b'{"seconds": 0.1}') == {"seconds": 0.1}
+
+
 def test_the_usual_order_takes_the_quick_tests():
     own = order_codec()._own
     assert own.is_plain(ORDER)
