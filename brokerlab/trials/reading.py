@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from filelock import FileLock
+
 from brokerlab.consumers.claims import Member
 from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure, Message
 from brokerlab.consumers.inbox import Inbox
@@ -35,7 +37,8 @@ class Poisoned(Exception):
 
 def open_effects(venue: Venue) -> sqlite3.Connection:
     database = sqlite3.connect(venue.folder / EFFECTS_FILE, timeout=60)
-    database.execute("PRAGMA journal_mode = WAL")
+    with FileLock(venue.folder / TURNS / "effects"):  # two that switch to WAL at once fail, whatever the timeout
+        database.execute("PRAGMA journal_mode = WAL")
     database.execute("PRAGMA synchronous = NORMAL")  # enough against SIGKILL
     database.execute("CREATE TABLE IF NOT EXISTS effects (consumer_group TEXT, id TEXT)")
     return database
