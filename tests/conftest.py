@@ -17,6 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Not in addopts, so that a user's own test runs in a clone that lacks these plugins."""
+    config.option.nbmake = config.option.benchmark_disable = True
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
     """No test may meet the user's own brokers."""
