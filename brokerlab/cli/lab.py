@@ -1,16 +1,16 @@
-"""compare, bench, scenarios, check and report."""
+"""compare, bench, scenarios, check and report. Each loads the lab itself, so that `consume` starts without it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
 from typer import Argument, Exit, Option
 
-from brokerlab import benchmarking, comparison
 from brokerlab.cli.common import Encoding, Events, HandlerSpec, Json, Kafka, Key, RabbitMQ, print_json, say
 from brokerlab.errors import InputError
-from brokerlab.reports.result import BenchResult, Result, load
-from brokerlab.scenarios._catalogue import catalogue
+
+if TYPE_CHECKING:
+    from brokerlab.reports.result import BenchResult, Result
 
 Lanes = Annotated[list[str] | None, Option("--lane", metavar="LANE", help="Repeat for several.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: under brokerlab-runs.")]
@@ -39,6 +39,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Run scenarios on each lane, and show the lanes side by side."""
+    from brokerlab import comparison
+
     if bare := [each for each in settings or () if "=" not in each]:
         raise InputError(f"give --set as NAME=VALUE, not {bare[0]!r}")
     result = comparison.compare(
@@ -81,6 +83,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure throughput and latency in matched pairs. Repeat an option to vary it, one at a time."""
+    from brokerlab import benchmarking
+
     result = benchmarking.bench(
         lanes=lanes or (),
         payload=payload or (),
@@ -103,6 +107,8 @@ def bench(
 
 def check(run_dir: Path, as_json: Json = False) -> None:
     """Judge a saved run again, from its histories. It needs no broker."""
+    from brokerlab.reports.result import load
+
     result = load(run_dir)
     _show(result, as_json)
     raise Exit(result.exit_status)
@@ -110,6 +116,8 @@ def check(run_dir: Path, as_json: Json = False) -> None:
 
 def report(run_dir: Path) -> None:
     """Write a saved run's report.html again, and print its path. It needs no broker."""
+    from brokerlab.reports.result import load
+
     result = load(run_dir)
     result.write_report()
     print(result.report)
@@ -117,6 +125,8 @@ def report(run_dir: Path) -> None:
 
 def scenarios(as_json: Json = False) -> None:
     """List the scenarios, with their questions and variants."""
+    from brokerlab.scenarios._catalogue import catalogue
+
     listing = [
         {
             "name": each.name,
@@ -134,13 +144,13 @@ def scenarios(as_json: Json = False) -> None:
     print("\n* runs in a plain `brokerlab compare`")
 
 
-def _finish(result: Result | BenchResult, as_json: bool) -> None:
+def _finish(result: "Result | BenchResult", as_json: bool) -> None:
     _show(result, as_json)
     say(f"Saved in {result.folder}: open its {result.report.name} in a browser")
     raise Exit(result.exit_status)
 
 
-def _show(result: Result | BenchResult, as_json: bool) -> None:
+def _show(result: "Result | BenchResult", as_json: bool) -> None:
     if as_json:
         print_json(result.data, 1)
     elif (console := Console()).is_terminal:

@@ -89,6 +89,12 @@ def test_up_starts_valkey_on_request(tmp_path, valkey):
         assert "Valkey" in cli("down", env=env).stderr
 
 
+def test_a_worker_loads_nothing_that_only_the_lab_needs():
+    source = "import sys, brokerlab.cli.main; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", source], check=True, capture_output=True, text=True).stdout.split()
+    assert not {"brokerlab.scenarios", "brokerlab.measuring", "jinja2", "valkey", "prometheus_client"} & set(loaded)
+
+
 def test_the_library_imports_nothing_of_operations_or_the_lab():
     source = "import sys, brokerlab; brokerlab.Topic('t', 'kafka', kafka='127.0.0.1:1'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", source], check=True, capture_output=True, text=True).stdout.split()
