@@ -87,6 +87,7 @@ class KafkaCluster(Cluster):
         }
 
     def _launch(self, node: int) -> Child:
-        java = _FULL_SPEED if self.for_speed else _QUICK_START
+        # Short of cores, the optimising compiler holds the nodes back for minutes before it helps.
+        java = _FULL_SPEED if self.for_speed and 2 * self.nodes <= (os.cpu_count() or 1) else _QUICK_START
         server = self.install.command("kafka.Kafka", "-Xms256m", "-Xmx1g", *java, "-Djava.net.preferIPv4Stack=true")
         return Child([*server, "server.properties"], self.log(node), cwd=self.node_folder(node))

@@ -59,7 +59,7 @@ class Entrant:
         else:
             replication = f"{copies} copies, confirmed by {'all in sync' if lane.broker == 'kafka' else 'a majority'}"
         return {
-            "confirm": "acks=all, idempotent, linger.ms=2"
+            "confirm": "acks=all, idempotent, linger.ms=5"
             if lane.broker == "kafka"
             else "publisher confirms, persistent",
             "ack": f"{'position committed' if lane.commits_positions else 'acknowledged'} after the handler",

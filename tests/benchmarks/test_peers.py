@@ -83,7 +83,7 @@ def test_kafkas_own_java_tools(benchmark, cluster, make_target, report):
         return subprocess.run([*command, *common, *more], check=True, capture_output=True, text=True).stdout
 
     keyed = ["--record-size", "100", "--record-key-range", "1000", "--key-distribution", "range"]
-    safe = ["--command-property", "acks=all", "enable.idempotence=true", "linger.ms=2"]
+    safe = ["--command-property", "acks=all", "enable.idempotence=true", "linger.ms=5"]
     produced = benchmark.pedantic(run, ["ProducerPerformance", "--throughput", "-1", *keyed, *safe])
     sent, rate = re.findall(r"(\d+) records sent, ([\d.]+) records/sec", produced)[-1]
     names, values = (line.split(", ") for line in run("ConsumerPerformance").splitlines()[-2:])

@@ -10,7 +10,7 @@ from brokerlab.schemas.orders import order_codec
 SENDING = {
     "enable.idempotence": True,
     "partitioner": "murmur2_random",
-    "linger.ms": 2,
+    "linger.ms": 5,
     "socket.nagle.disable": True,
 }
 READING = {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100, "socket.nagle.disable": True}

@@ -26,7 +26,7 @@ class Aiokafka:
         asyncio.set_event_loop(self.loop)
 
     def broker(self):
-        return kafka.KafkaBroker(self.target.options["kafka"], enable_idempotence=True, linger_ms=2, **LEAN)
+        return kafka.KafkaBroker(self.target.options["kafka"], enable_idempotence=True, linger_ms=5, **LEAN)
 
     async def publish(self, some):
         encode, publish, topic = order_codec().encode, self.sender.publish, self.target.topic
@@ -84,7 +84,7 @@ class Aiokafka:
 
 class Confluent(Aiokafka):
     def broker(self):
-        return confluent.KafkaBroker(self.target.options["kafka"], enable_idempotence=True, linger_ms=2, **LEAN)
+        return confluent.KafkaBroker(self.target.options["kafka"], enable_idempotence=True, linger_ms=5, **LEAN)
 
 
 class Rabbit(Aiokafka):
