@@ -81,15 +81,21 @@ class Scheduler:
                 log.warning("%s: ticks up to %s are too old, and are skipped", self._schedule.name, _stamp(oldest))
                 last = oldest
             for tick in self._schedule.ticks(last):
-                while not self._stopping and (early := tick.timestamp() - time.time()) > 0:
-                    time.sleep(min(early, 0.2))
-                if self._stopping or tick <= datetime.now(UTC) - self._catch_up or not self._send(tick):
+                if not (self._await(tick) and self._send(tick)):
                     break
                 self._remember(last := tick)
 
     def stop(self) -> None:
         """From any thread or a signal handler."""
         self._stopping = True
+
+    def _await(self, tick: datetime) -> bool:
+        """False on a stop, or if the machine slept through the time to catch up."""
+        late = 0.0
+        while not self._stopping and (early := tick.timestamp() - time.time()) > 0:
+            time.sleep(min(early, 0.2))
+            late = time.time() - tick.timestamp()
+        return not self._stopping and late < self._catch_up.total_seconds()
 
     def _send(self, tick: datetime) -> bool:
         name = self._schedule.name
