@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from brokerlab.lanes.catalogue import LANES
 from brokerlab.reports.words import Trial, by_variant, figure, listed, total
 
 
@@ -25,7 +26,12 @@ def answers(trials: Sequence[Trial]) -> list[tuple[str, str]]:
         yield (
             "Order",
             split("ordering:keyed", "reordered", "Each key stayed in order on {}.", "Events were reordered on {}."),
-            measured("scale-out:fourfold", "idle_workers", "The price was idle workers: {}.", bool),
+            *(
+                f"On {each['lane']} that is no promise: {each['reason']}."
+                for each in told.get(("ordering", "keyed"), [])
+                if not total(each, "reordered") and each["lane"] in LANES and not LANES[each["lane"]].ordered
+            ),
+            measured("scale-out:fourfold", "idle_workers", "The price of order was idle workers: {}.", bool),
         )
         yield (
             "Replay",
@@ -34,16 +40,19 @@ def answers(trials: Sequence[Trial]) -> list[tuple[str, str]]:
         yield (
             "A consumer's crash",
             split(
-                "crash:commit-after", "lost", "Committing after the work lost nothing on {}.", "Events were LOST on {}."
+                "crash:commit-after",
+                "lost",
+                "Committing after the work kept every event on {}.",
+                "Events were LOST on {}.",
             ),
             split("crash:commit-after", "duplicated", "", "The price was repeats on {}."),
             measured("crash:commit-after", "recovery_seconds", "Seconds to recover: {}."),
-            split("crash:idempotent", "duplicated", "With the inbox, no effect was repeated on {}.", ""),
+            split("crash:idempotent", "duplicated", "With the inbox, each effect happened once on {}.", ""),
         )
         yield (
             "A broker's crash",
             split(
-                "failover:kill", "lost", "Killing a leader lost nothing on {}.", "Killing a leader lost events on {}."
+                "failover:kill", "lost", "Every event outlived its leader on {}.", "Killing a leader lost events on {}."
             ),
             measured("failover:kill", "outage_seconds", "Seconds without a confirm: {}."),
         )
