@@ -11,25 +11,28 @@ MANY = 6000
 
 
 @lanes("rabbitmq-classic", "rabbitmq-quorum")
-def test_the_prefetch_rises_for_a_quick_handler_and_falls_for_a_slow_one_with_nothing_sent_twice(topic):
-    send(topic, range(4 * MANY))
-    handled = []
+def test_the_prefetch_rises_for_a_quick_handler_and_falls_for_a_slow_one_with_nothing_sent_twice(topic, monkeypatch):
+    for name in ("_QUICK_RATE", "_SLOW_RATE"):  # any progress is quick, so that the machine's speed does not matter
+        monkeypatch.setattr(f"brokerlab.consumers.rabbitmq.{name}", 1)
+    send(topic, range(MANY))
+    handled, seen = [], []
+
+    def prefetch():
+        return next(iter(consumer.source._subscriptions)).prefetch
 
     def handle(message):
         handled.append(message)
-        if len(handled) == MANY:
-            until(lambda: prefetches() == [64])
-
-    def prefetches():
-        return [each.prefetch for each in list(consumer.source._subscriptions)]
+        seen.append(prefetch())
+        if seen[-200:] == [2000] * 200 and "fell" not in seen:
+            until(lambda: prefetch() == 64)
+            seen.append("fell")
 
     consumer = topic.consumer("g", handle, retry=Retry(1))
-    change, changes = consumer.source._tend, []
-    consumer.source._tend = lambda: (change(), changes.extend(prefetches()))
     consumer.run(until_idle=True)
-    assert numbers(handled) == list(range(4 * MANY))
+    assert numbers(handled) == list(range(MANY))
     assert not any("x-delivery-count" in each.headers for each in handled)
-    assert 64 in changes[changes.index(2000) :]
+    assert {2000, 64} <= set(seen)
+    assert 64 in seen[seen.index(2000) :]
     assert owed(topic) == []
     assert list(topic.dead_letters("g")) == []
 

@@ -43,10 +43,11 @@ def test_a_stuck_consumer_that_holds_every_event_shows(topic):
     send(topic, range(30))
     released, watcher = threading.Event(), Watcher(topic, "g")
     with running(topic, lambda _: released.wait(100), prepare=lambda consumer: report(topic, consumer)):
-        state = seen(
-            watcher, lambda s: s.consumers == 1 and (s.oldest_age_seconds or 0) >= 2 and s.stalled_seconds >= 1
+        stuck = (30, 0, 1)
+        seen(
+            watcher,
+            lambda s: (s.backlog, s.rate, s.consumers) == stuck and s.oldest_age_seconds and s.stalled_seconds >= 2,
         )
-        assert (state.backlog, state.rate) == (30, 0)
         released.set()
         seen(watcher, lambda state: state.backlog == state.oldest_age_seconds == 0)
 
@@ -105,17 +106,17 @@ def test_metrics_count_what_happened(topic):
         if message.value == 0 or (message.value == 1 and message.attempt == 1):
             raise ConnectionError
 
+    wanted = {"handled_total": 4, "failed_total": 4, "retried_total": 3, "dead_lettered_total": 1}
+    wanted |= {"sends_totalconfirmed": 5, "handling_seconds_count": 8, "consumers": 1, "dead_letters": 1, "backlog": 0}
     with Metrics(0, every=1) as metrics:
         assert metrics._server.server_address[0] == "127.0.0.1"
         with topic.producer(on_receipt=metrics.receipts(topic)) as producer:
             for n in range(5):
                 producer.send(n)
         with running(topic, handle, retry=Retry(delay=0), prepare=lambda consumer: metrics.consumer(topic, consumer)):
-            found = until(lambda: (now := scrape(metrics)).get("dead_letters") == 1 and now["backlog"] == 0 and now)
+            until(lambda: scrape(metrics).items() >= wanted.items())
         with pytest.raises(InputError, match="cannot serve"):
             Metrics(metrics.port)
-    wanted = {"handled_total": 4, "failed_total": 4, "retried_total": 3, "dead_lettered_total": 1, "consumers": 1}
-    assert found.items() >= (wanted | {"sends_totalconfirmed": 5, "handling_seconds_count": 8}).items()
 
 
 @lanes("rabbitmq-quorum")
