@@ -23,13 +23,15 @@ def test_no_process_is_left(tmp_path, how, worker):
     manager, client = start_new_kernel(cwd=str(tmp_path), env=os.environ | {"BROKERLAB_HOME": str(tmp_path)})
     try:
         kernel = psutil.Process(manager.provisioner.pid)
-        client.execute(f"import brokerlab; {CELLS[worker]}")
+        request = client.execute(f"import brokerlab; {CELLS[worker]}")
         until(lambda: len(named(kernel.children(recursive=True), worker)) >= 2, 180)
         started = kernel.children(recursive=True)
         assert named(started, "beam")
         if how == "interrupt":
             manager.interrupt_kernel()
-            assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"
+            replies = iter(lambda: client.get_shell_msg(timeout=120), None)  # a slow start leaves earlier ones
+            reply = next(each for each in replies if each["parent_header"]["msg_id"] == request)
+            assert reply["content"]["ename"] == "KeyboardInterrupt"
             started = set(started) - set(named(started, "guardian"))
         else:
             manager.restart_kernel(now=True)
