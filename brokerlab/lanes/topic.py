@@ -86,7 +86,7 @@ class Topic:
         }[broker]
         address = given or from_environment(broker)
         if not address:
-            raise InputError(f"no address for {TITLES[broker]}: run `brokerlab up`, or set {variable(broker)}")
+            raise InputError(f'no address for {TITLES[broker]}: set {variable(broker)}, as eval "$(brokerlab up)" does')
         module, _, kind = self.promises.implementation.partition(":")
         setup = Setup(name, address, settings or {}, storage or {}, group_prefix, dead_letter_suffix)
         self.lane: Lane = getattr(importlib.import_module(f"brokerlab.lanes.{module}"), kind)(setup)

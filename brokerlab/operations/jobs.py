@@ -64,7 +64,7 @@ class Jobs:
         if self._expiry < 1:
             raise InputError("expiry must be above 0")
         if not (url := url or from_environment("valkey")):
-            raise InputError("no address for Valkey: run `brokerlab up --valkey`, or set BROKERLAB_VALKEY")
+            raise InputError('no address for Valkey: set BROKERLAB_VALKEY, as eval "$(brokerlab up --valkey)" does')
         try:
             self._valkey: Any = valkey.Valkey.from_url(url, socket_timeout=3, socket_connect_timeout=3)
         except ValueError:
