@@ -7,8 +7,9 @@ None is acknowledged until a greater or equal one has come back from the queue, 
 import json
 import os
 import queue
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime, timedelta
 
 from pika import BasicProperties
 
@@ -20,6 +21,7 @@ from brokerlab.transport.amqp_messages import PERSISTENT
 FORMAT = 1
 RENEW_SECONDS = 10.0
 """An owner writes its checkpoint at least this often."""
+_SILENCE_SECONDS = 0.5
 
 
 @dataclass(frozen=True, order=True)
@@ -54,23 +56,40 @@ def write(channel: Channel, name: str, checkpoint: Checkpoint) -> None:
         raise BrokerError(f"the checkpoint queue {name} is gone")
 
 
-def show(channel: Channel, stream: str, shard: int, checkpoint: Checkpoint) -> None:
-    """Only a shard's owner sees its checkpoint, so it posts a copy for onlookers. Nothing relies on the copy."""
-    body = json.dumps({"format": FORMAT, "shard": shard, "offset": checkpoint.offset}).encode()
-    channel.link.soon(lambda: channel.raw.basic_publish("", stream, body, BasicProperties()))
+def show(channel: Channel, stream: str, shard: int, offset: int) -> None:
+    """Only a shard's owner sees its checkpoint, so it posts a copy for onlookers, without waiting for a confirm."""
+    channel.link.soon(lambda: channel.raw.basic_publish("", stream, _copy(shard, offset), BasicProperties()))
 
 
-def read_shown(link: Link, stream: str) -> dict[int, int]:
-    """The latest offset that each shard's owner has posted of late."""
-    since = datetime.now(UTC) - timedelta(seconds=3 * RENEW_SECONDS)
-    copies = (
-        json.loads(body) for _, _, body in streams.read(link, stream, since, *streams.end_offsets(link, [stream]))
-    )
-    return {copy["shard"]: copy["offset"] for copy in copies}
+def post(channel: Channel, stream: str, shard: int, offset: int) -> None:
+    """A confirmed copy, for a shard that has no owner to post another."""
+    channel.publish("", stream, _copy(shard, offset), BasicProperties(delivery_mode=PERSISTENT))
 
 
-def read_stopped(link: Link, name: str) -> Checkpoint | None:
-    """The position of a stopped group, or None if it is running."""
+def _copy(shard: int, offset: int) -> bytes:
+    return json.dumps({"format": FORMAT, "shard": shard, "offset": offset}).encode()
+
+
+def read_shown(link: Link, stream: str, shards: int) -> list[int] | None:
+    """Each shard's latest copy, or None if one has none. It reads back only as far as it must."""
+    (end,) = streams.end_offsets(link, [stream])
+    latest: dict[int, int] = {}
+    span = 4 * shards
+    while not latest.keys() >= set(range(shards)):
+        if not end:
+            return None
+        start = max(0, end - span)
+        copies = (json.loads(body) for _, _, body in streams.read(link, stream, start, end))
+        latest = {copy["shard"]: copy["offset"] for copy in copies} | latest
+        end, span = start, 4 * span
+    return [latest[shard] for shard in range(shards)]
+
+
+def read_stopped(link: Link, name: str, members: Callable[[], int]) -> Checkpoint | None:
+    """The position of a stopped group, or None if it is running.
+
+    It takes the queue for a moment, as a member would, so it is not for onlookers.
+    """
     with link.channel() as channel:
         if channel.call("queue_declare", name, passive=True).consumer_count:
             return None
@@ -78,12 +97,16 @@ def read_stopped(link: Link, name: str) -> Checkpoint | None:
         channel.call("basic_consume", name, lambda _, method, __, body: bodies.put((method.delivery_tag, body)))
         probe, best = Checkpoint().stamped(), Checkpoint()
         write(channel, name, probe)
-        try:
-            while True:
-                tag, body = bodies.get(timeout=REQUEST_SECONDS)
-                if (found := Checkpoint.parse(body)).nonce == probe.nonce:
-                    link.soon(lambda tag=tag: channel.raw.basic_ack(tag))  # type: ignore[misc]
-                    return best
-                best = max(best, found)
-        except queue.Empty:
-            raise Unreachable(f"the checkpoint queue {name} did not answer") from None
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                tag, body = bodies.get(timeout=_SILENCE_SECONDS)
+            except queue.Empty:
+                if members():  # one has just joined, and the probe goes to it
+                    return None
+                continue
+            if (found := Checkpoint.parse(body)).nonce == probe.nonce:
+                link.soon(lambda tag=tag: channel.raw.basic_ack(tag))  # type: ignore[misc]
+                return best
+            best = max(best, found)
+        raise Unreachable(f"the checkpoint queue {name} did not answer")

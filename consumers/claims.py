@@ -2,6 +2,9 @@
 
 RabbitMQ gives each queue to the member with the highest priority for it, but only once the present
 owner holds nothing. So a newcomer also announces its priorities, and an outranked owner lets go at once.
+
+RabbitMQ 4.2 counts only the active consumer of such a queue. So that members can be counted, each also
+subscribes to the group's roll, a queue that stays empty.
 """
 
 import json
@@ -29,14 +32,15 @@ def priorities(shards: int, member: Member | None) -> list[int]:
 
 
 class Claims:
-    def __init__(self, exchange: str, shards: int, member: Member | None) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: str, roll: str, shards: int, member: Member | None) -> None:
+        self._exchange, self._roll = exchange, roll
         self.mine = priorities(shards, member)
         self._heard: deque[bytes] = deque()
 
     def listen(self, link: Link) -> None:
         channel = self.channel = link.channel()
         self._heard.clear()
+        channel.call("basic_consume", self._roll, lambda *_: None, auto_ack=True)
         name = f"{self._exchange}::{random.randbytes(6).hex()}"
         channel.call("queue_declare", name, exclusive=True, auto_delete=True)
         channel.call("queue_bind", name, self._exchange)

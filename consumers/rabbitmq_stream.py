@@ -129,7 +129,7 @@ class StreamSource(AmqpSource):
 
     def _own(self, shard: _Shard) -> None:
         names, number = self._names[shard.number], shard.number
-        checkpoints.show(self._claims.channel, names.shown, number, shard.best)
+        checkpoints.show(self._claims.channel, names.shown, number, shard.best.offset)
         shard.progress = Progress(shard.best.offset, shard.best.note)
         shard.readers = [
             self._subscribe(names.stream, number, self._prefetch, stream_offset=shard.best.offset),
@@ -139,7 +139,8 @@ class StreamSource(AmqpSource):
     def _write(self, shard: _Shard, checkpoint: Checkpoint) -> None:
         stamped = checkpoint.stamped()
         checkpoints.write(shard.tokens.channel, self._names[shard.number].checkpoints, stamped)
-        checkpoints.show(self._claims.channel, self._names[shard.number].shown, shard.number, stamped)
+        if shard.progress is not None:  # until then, a greater checkpoint may be on its way
+            checkpoints.show(self._claims.channel, self._names[shard.number].shown, shard.number, stamped.offset)
         shard.best, shard.awaited, shard.written_at = (
             max(shard.best, stamped),
             stamped.nonce,
@@ -184,14 +185,17 @@ class StreamSource(AmqpSource):
             self._stand_by(number)
 
     def _drained(self, link: Link) -> bool:
-        owned = {n: shard.progress for n, shard in self._shards.items() if shard.progress is not None}
+        """The whole group is done: another member's shard may yet come here."""
+        if any(shard.progress is None and shard.held for shard in self._shards.values()):
+            return False  # it is on its way
         with link.channel() as channel:
-            for number, names in enumerate(self._names):
-                if number in owned:
-                    if channel.call("queue_declare", names.redrive, passive=True).message_count:
-                        return False
-                elif channel.call("queue_declare", names.checkpoints, passive=True).consumer_count < 2:
-                    return False  # nobody else has it, so it is on its way here
-        ends = end_offsets(link, [self._names[number].stream for number in owned])
-        positions = [(progress.checkpoint() or (0,))[0] for progress in owned.values()]
-        return all(position >= end for position, end in zip(positions, ends, strict=True))
+            if any(channel.call("queue_declare", each.redrive, passive=True).message_count for each in self._names):
+                return False
+        owned = ((n, shard.progress) for n, shard in self._shards.items() if shard.progress is not None)
+        positions = {number: (progress.checkpoint() or (0,))[0] for number, progress in owned}
+        if len(positions) < len(self._names):
+            if (shown := checkpoints.read_shown(link, self._names[0].shown, len(self._names))) is None:
+                return False
+            positions = dict(enumerate(shown)) | positions
+        ends = end_offsets(link, [each.stream for each in self._names])
+        return all(positions[number] >= end for number, end in enumerate(ends))

@@ -173,7 +173,7 @@ class Processes:
             "    n = message.value['n']\n"
             + "".join(f"    {line}\n" for line in body.splitlines())
             + f"topic = Topic({topic.name!r}, {topic.promises.name!r}, codec=JsonCodec(), **{options!r})\n"
-            "topic.consumer('g', handle, **eval(sys.argv[1])).run()\n"
+            "topic.consumer('g', handle, **eval(sys.argv[1])).run(until_idle=eval(sys.argv[2]))\n"
         )
 
     def __enter__(self):
@@ -184,8 +184,9 @@ class Processes:
             process.kill()
             process.wait()
 
-    def start(self, **options):
-        self.started.append(subprocess.Popen([sys.executable, self._script, repr(options)], cwd=self._folder))
+    def start(self, until_idle=False, **options):
+        command = [sys.executable, self._script, repr(options), repr(until_idle)]
+        self.started.append(subprocess.Popen(command, cwd=self._folder))
         return self.started[-1]
 
     def handled(self, by=None):

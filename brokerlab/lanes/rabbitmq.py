@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from confluent_kafka import murmur2
 from pika import BasicProperties
 
+from brokerlab.consumers.claims import Claims, Member
 from brokerlab.consumers.contract import DeadLetterWriter
 from brokerlab.consumers.dead_letters import DeadLetter, LetterWriter, amqp_letter, read_amqp_letter
 from brokerlab.errors import InputError
@@ -59,7 +60,7 @@ class RabbitLane(Lane):
 
     @abstractmethod
     def _queues(self, groups: Sequence[str], shards: int) -> Iterable[str]:
-        """Every queue and stream of the topic and those groups, dead letters aside."""
+        """Every queue and stream of the topic and those groups, dead letters and rolls aside."""
 
     def shard_count(self) -> int:
         present = (self.admin.find("exchange", self.exchange(shard)) for shard in itertools.count())
@@ -81,6 +82,16 @@ class RabbitLane(Lane):
     def _create_dead_letters(self, group: str) -> None:
         self.admin.ensure_exchange(self.name(group, "dlq"))
         self.admin.ensure_queue(self.name(group, "dlq"), STREAM, self.name(group, "dlq"))
+
+    def _create_roll(self, group: str) -> None:
+        self.admin.ensure_queue(self.name(group, "members"), QUORUM)
+
+    def _claims(self, group: str, shards: int, member: Member | None) -> Claims:
+        return Claims(self.name(group), self.name(group, "members"), shards, member)
+
+    def _members(self, group: str) -> int:
+        """On a sharded lane, those that stand by included."""
+        return int(self.admin.call("queue_declare", self.name(group, "members"), passive=True).consumer_count)
 
     def sender(self, limits: Limits) -> Sender:
         exchanges = [self.exchange(shard) for shard in range(self.shard_count())]
@@ -151,8 +162,8 @@ class RabbitLane(Lane):
 
     def delete(self, groups: Iterable[str]) -> None:
         groups, shards = list(groups), self.shard_count()
-        letters = [self.name(group, part) for group in groups for part in ("dlq", "redriven")]
-        for queue in (*self._queues(groups, shards), *letters):
+        others = [self.name(group, part) for group in groups for part in ("dlq", "redriven", "members")]
+        for queue in (*self._queues(groups, shards), *others):
             self.admin.call("queue_delete", queue)
         own = [
             name

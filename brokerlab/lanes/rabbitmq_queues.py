@@ -3,11 +3,11 @@
 import hashlib
 import queue
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pika import BasicProperties
 
-from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Delivery, Source, Strikes
 from brokerlab.consumers.rabbitmq import GearedSource, QueueSource
 from brokerlab.errors import InputError, Unreachable
@@ -101,11 +101,16 @@ class KeyedLane(QuorumLane):
 
     def create_group(self, group: str, start: Start) -> bool:
         self.admin.ensure_exchange(self.name(group))
+        self._create_roll(group)
         return super().create_group(group, start)
+
+    def observe(self, group: str) -> tuple[int, list[ShardView]]:
+        views = [replace(each, consumers=min(1, each.consumers or 0)) for each in super().observe(group)[1]]
+        return self._members(group), views
 
     def source(self, group: str, appetite: Appetite) -> Source:
         queues = list(self._queues([group], self.shard_count()))
-        claims = Claims(self.name(group), len(queues), appetite.member)
+        claims = self._claims(group, len(queues), appetite.member)
         return QueueSource(
             self.address,
             queues,

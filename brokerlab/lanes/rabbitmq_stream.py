@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from brokerlab.consumers import checkpoints
 from brokerlab.consumers.checkpoints import Checkpoint
-from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Source
 from brokerlab.consumers.rabbitmq_stream import ShardNames, StreamSource
 from brokerlab.errors import BrokerError, InputError
@@ -77,8 +77,12 @@ class StreamLane(RabbitLane):
 
     def _create_queues(self, group: str) -> None:
         self._create_dead_letters(group)
+        self._create_roll(group)
         self.admin.ensure_queue(self._names(group, 0).shown, _SHORT_STREAM)
-        for names in self._all_names(group):
+        for shard, names in enumerate(self._all_names(group)):
+            if not self.admin.find("queue", names.checkpoints):
+                with self.admin.link.channel() as channel:
+                    checkpoints.post(channel, names.shown, shard, 0)
             self.admin.ensure_queue(names.checkpoints, _NEVER_DROPS)
             self.admin.ensure_queue(names.redrive, _NEVER_DROPS)
 
@@ -93,12 +97,14 @@ class StreamLane(RabbitLane):
     def _place(self, group: str, offsets: Mapping[int, int], epochs: Mapping[int, int]) -> None:
         with self.admin.link.channel() as channel:
             for shard, offset in offsets.items():
-                checkpoints.write(channel, self._names(group, shard).checkpoints, Checkpoint(epochs[shard], offset))
+                names = self._names(group, shard)
+                checkpoints.write(channel, names.checkpoints, Checkpoint(epochs[shard], offset))
+                checkpoints.post(channel, names.shown, shard, offset)
 
     def _checkpoints(self, group: str) -> list[Checkpoint] | None:
-        stored = []
+        stored, members = [], partial(self._members, group)
         for names in self._all_names(group):
-            if (found := checkpoints.read_stopped(self.admin.link, names.checkpoints)) is None:
+            if (found := checkpoints.read_stopped(self.admin.link, names.checkpoints, members)) is None:
                 return None
             stored.append(found)
         return stored
@@ -134,9 +140,10 @@ class StreamLane(RabbitLane):
             raise InputError("a stream has no automatic acknowledgement")
         names = self._all_names(group)
         prefetch = min(appetite.prefetch or max(1000, 4 * appetite.at_once), MAX_PREFETCH)
-        return StreamSource(
-            self.address, self.topic, names, prefetch, Claims(self.name(group), len(names), appetite.member)
-        )
+        return StreamSource(self.address, self.topic, names, prefetch, self._claims(group, len(names), appetite.member))
+
+    def has_group(self, group: str) -> bool:
+        return bool(self.admin.find("exchange", self.name(group)))
 
     def backlog(self, group: str) -> int | None:
         backlogs = [each.backlog for each in self.observe(group)[1]]
@@ -145,22 +152,21 @@ class StreamLane(RabbitLane):
     def observe(self, group: str) -> tuple[int, list[ShardView]]:
         """Redriven events count too. They wait in a queue, which does not tell their age."""
         names, views = self._all_names(group), []
-        consumers = self.admin.call("queue_declare", names[0].checkpoints, passive=True).consumer_count
-        if (positions := self.positions(group)) is None:
-            return consumers, [ShardView(consumers=consumers)] * len(names)
-        for shard, at, end in zip(names, positions, self.end_offsets(), strict=True):
+        owners = [min(1, self.admin.call("queue_declare", e.checkpoints, passive=True).consumer_count) for e in names]
+        if (positions := checkpoints.read_shown(self.admin.link, names[0].shown, len(names))) is None:
+            return self._members(group), [ShardView(consumers=each) for each in owners]
+        for shard, owner, at, end in zip(names, owners, positions, self.end_offsets(), strict=True):
             with closing(streams.read(self.admin.link, shard.stream, at, end)) as messages:
                 first, properties, _ = next(messages, (end, None, b""))  # retention may have passed the position
             redriven = self.admin.call("queue_declare", shard.redrive, passive=True).message_count
-            views.append(ShardView(end - first + redriven, consumers, at, properties and sent_at(properties)))
-        return consumers, views
+            views.append(ShardView(end - first + redriven, owner, at, properties and sent_at(properties)))
+        return self._members(group), views
 
     def positions(self, group: str) -> list[int] | None:
         stored = self._checkpoints(group)
         if stored is not None:
             return [each.offset for each in stored]
-        shown, shards = checkpoints.read_shown(self.admin.link, self._names(group, 0).shown), range(self.shard_count())
-        return [shown[shard] for shard in shards] if shown.keys() >= set(shards) else None
+        return checkpoints.read_shown(self.admin.link, self._names(group, 0).shown, self.shard_count())
 
     def retained(self) -> tuple[list[int], list[Record]]:
         ends = self.end_offsets()

@@ -57,7 +57,8 @@ class Watcher:
         if self._counts_letters and (mark := self._topic.lane.letters_mark(self._group)) != self._letters_mark:
             self._letters = Counter(each.origin.shard or 0 for each in self._topic.dead_letters(self._group))
             self._letters_mark = mark
-        shards = [self._shard(n, view, now, reports if consumers else []) for n, view in enumerate(views)]
+        heard_all = len(reports) >= (consumers or 0)
+        shards = [self._shard(n, view, now, reports if consumers else [], heard_all) for n, view in enumerate(views)]
         return GroupState(
             self._group,
             _known(sum, (each.backlog for each in shards)),
@@ -69,7 +70,9 @@ class Watcher:
             shards,
         )
 
-    def _shard(self, shard: int, view: ShardView, now: float, reports: Sequence[dict[int, Holding]]) -> ShardState:
+    def _shard(
+        self, shard: int, view: ShardView, now: float, reports: Sequence[dict[int, Holding]], heard_all: bool
+    ) -> ShardState:
         then, before = self._last.get(shard, (now, view))
         self._last[shard] = now, view
         backlog, oldest, rate = view.backlog, view.oldest, None
@@ -77,10 +80,9 @@ class Watcher:
         if self._listener and backlog is not None:
             own = [each[shard] for each in reports if shard in each]
             backlog += sum(each.held for each in own)
-            oldest = min(
-                filter(None, (each.oldest for each in own)), default=None
-            )  # a queue hands out its oldest first
-            if len(reports) >= (view.consumers or 0):
+            # A queue hands out its oldest first.
+            oldest = min(filter(None, (each.oldest for each in own)), default=None)
+            if heard_all:
                 rate = sum(each.rate for each in own)
             settled = backlog == 0 and rate is not None
         elif view.position is not None and before.position is not None and now > then:

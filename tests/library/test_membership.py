@@ -43,6 +43,16 @@ def test_an_event_whose_handler_is_killed_goes_to_the_next_consumer(topic, addre
         assert in_key_order(processes.handled()) or not topic.promises.ordered
 
 
+@lanes(*ORDERED)
+def test_a_member_that_runs_until_idle_ends_beside_one_that_stays(topic, addresses, tmp_path):
+    send(topic, range(10))
+    with Processes(topic, addresses, tmp_path) as processes:
+        processes.start(member=(0, 2))
+        until(lambda: len(set(processes.handled())) == 10)
+        assert processes.start(until_idle=True, member=(1, 2)).wait(60) == 0
+        assert sorted(processes.handled()) == list(range(10))
+
+
 @pytest.mark.parametrize(("lane", "settings"), PROTOCOLS)
 def test_shards_move_when_a_member_joins_and_when_it_dies(make_topic, addresses, tmp_path, settings):
     topic = make_topic(shards=4)

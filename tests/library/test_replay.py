@@ -1,12 +1,14 @@
 """Where a group starts, and rewinding it."""
 
 import time
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from support import KIP_848, LOGS, QUEUES, lanes, numbers, running, send, take, until
 
 from brokerlab import InputError
+from brokerlab.transport.amqp import Channel
 
 REPLAYING = pytest.mark.parametrize(("lane", "settings"), [(name, {}) for name in LOGS] + [("kafka", KIP_848)])
 
@@ -48,6 +50,25 @@ def test_only_a_rewind_moves_a_group_and_only_while_it_is_stopped(make_topic, se
         until(lambda: len(seen) == 10)
         with pytest.raises(InputError, match="is running"):
             topic.rewind("g")
+
+
+@lanes("rabbitmq-stream")
+def test_a_member_that_starts_just_as_a_rewind_does_is_noticed(make_topic, monkeypatch):
+    topic, seen, call = make_topic(shards=1), [], Channel.call
+    send(topic, range(10), keys=1)
+
+    def start_a_member_first(channel, method, *arguments, **options):
+        if method == "basic_consume":
+            monkeypatch.undo()
+            stack.enter_context(running(topic, seen.append))
+            until(lambda: len(seen) == 10)
+        return call(channel, method, *arguments, **options)
+
+    with ExitStack() as stack:
+        monkeypatch.setattr(Channel, "call", start_a_member_first)
+        with pytest.raises(InputError, match="is running"):
+            topic.rewind("g")
+    assert numbers(seen) == list(range(10))
 
 
 @lanes(*LOGS)

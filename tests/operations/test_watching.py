@@ -2,12 +2,14 @@ import json
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support import ALL_LANES, QUEUES, cli, lanes, numbers, running, send, take, until
+from support import ALL_LANES, ORDERED, QUEUES, cli, lanes, numbers, running, send, take, until
 
 from brokerlab import DoNotRetry, InputError, Retry
+from brokerlab.consumers import checkpoints
 from brokerlab.operations.metrics import Metrics
 from brokerlab.operations.reporting import report
 from brokerlab.operations.watching import Watcher
@@ -50,6 +52,39 @@ def test_a_stuck_consumer_that_holds_every_event_shows(topic):
         )
         released.set()
         seen(watcher, lambda state: state.backlog == state.oldest_age_seconds == 0)
+
+
+@lanes(*TELLING)
+def test_onlookers_do_not_take_each_other_for_consumers(make_topic):
+    def look(topic):
+        views = [topic.observe("g") for _ in range(15)]
+        return {(consumers, *(each.backlog for each in shards)) for consumers, shards in views}
+
+    topics = [make_topic(shards=1) for _ in range(3)]
+    send(topics[0], range(30))
+    until(lambda: topics[0].backlog("g") == 30)
+    with ThreadPoolExecutor(3) as pool:
+        assert set().union(*pool.map(look, topics)) == {(0, 30)}
+
+
+@lanes(*TELLING)
+def test_every_member_is_counted_even_with_no_shard_of_its_own(topic, lane):
+    topic.create()
+    watcher, owners = Watcher(topic, "g"), [1, 1] if lane in ORDERED else [3]
+    with running(topic, print), running(topic, print), running(topic, print):
+        seen(watcher, lambda state: (state.consumers, [each.consumers for each in state.shards]) == (3, owners))
+    seen(watcher, lambda state: state.consumers == 0)
+
+
+@lanes("rabbitmq-stream")
+def test_a_quiet_shard_shows_however_much_the_others_have_posted(topic):
+    send(topic, range(30))
+    take(topic, 30)
+    with topic.lane.admin.link.channel() as channel:
+        for _ in range(200):
+            checkpoints.post(channel, topic.lane.name("g", "positions"), 0, 0)
+    (busy, quiet), ends = topic.observe("g")[1], topic.lane.end_offsets()
+    assert (busy.backlog, quiet.backlog, quiet.position) == (ends[0], 0, ends[1])
 
 
 @lanes("kafka", "rabbitmq-keyed")
