@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BytesIO
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,16 @@ from fastavro.schema import to_parsing_canonical_form
 from brokerlab.errors import InputError
 from brokerlab.producers.contract import Limits
 from brokerlab.schemas.wellformed import skipper
+from brokerlab.workloads.blocks import bounded_blocks
 from brokerlab.workloads.event import Event
 from brokerlab.workloads.records import ABSENT, check_depth, find, key_text, some_names
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[tuple[BufferedReader, Any]]:
     with path.open("rb") as file:
         try:
-            yield fastavro.block_reader(file)
+            yield file, fastavro.block_reader(file)
         except InputError:
             raise
         except Exception as error:  # damage surfaces as the errors of fastavro and of each decompressor
@@ -30,28 +31,30 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def container_schema(path: Path) -> str:
-    with _opened(path) as reader:
+    with _opened(path) as (_, reader):
         return str(reader.metadata["avro.schema"])
 
 
-def _records(reader: Any) -> Iterator[Any]:
+def _records(file: BufferedReader, reader: Any) -> Iterator[Any]:
     """Each record's shape is checked first, so that a few bytes cannot claim a billion items."""
     schema = fastavro.parse_schema(reader.writer_schema)
     skip = skipper(json.loads(to_parsing_canonical_form(schema)))
-    for block in reader:
-        data, end = block.bytes_.getvalue(), 0
-        for _ in range(block.num_records):
+    for count, data in bounded_blocks(file, reader):
+        end = 0
+        for _ in range(count):
             start, end = end, skip(data, end)
             if end - start > Limits.size:
                 raise OverflowError(f"the event has {end - start:,} bytes; the limit is {Limits.size:,}")
             yield fastavro.schemaless_reader(BytesIO(data[start:end]), schema, None)
+        if end != len(data):
+            raise ValueError("its block holds more than the records that it counts")
 
 
 def read_container(path: Path, key: str, id_prefix: str) -> Iterator[Event]:
     """A record without the key has no key, unless none has it."""
     first, keyed = None, False
-    with _opened(path) as reader:
-        records = _records(reader)
+    with _opened(path) as (file, reader):
+        records = _records(file, reader)
         for number in itertools.count(1):
             try:
                 if (record := next(records, ABSENT)) is ABSENT:

@@ -15,6 +15,7 @@ from brokerlab.workloads.orders import generate
 
 CLEAN = "id,customer,note\n007,1.50,a b\n8,,\n007,1.50,a b\n"
 ROWS = [{"id": "007", "customer": "1.50", "note": "a b"}, {"id": "8", "customer": "", "note": ""}]
+CUSTOMER = {"type": "record", "name": "R", "fields": [{"name": "customer", "type": "string"}]}
 
 
 def read(folder, content, key="customer", **options):
@@ -139,7 +140,7 @@ def test_apaches_container_files_reach_a_default_consumer_as_their_known_records
 )
 def test_a_bad_container_is_refused_with_its_cause(tmp_path, records, cut, key, cause):
     out = io.BytesIO()
-    fastavro.writer(out, {"type": "record", "name": "R", "fields": [{"name": "customer", "type": "string"}]}, records)
+    fastavro.writer(out, CUSTOMER, records)
     with pytest.raises(InputError, match=cause):
         read(tmp_path, out.getvalue()[: -cut or None], key)
 
@@ -212,6 +213,27 @@ def test_a_few_avro_bytes_cannot_claim_endless_items(tmp_path):
     fastavro.writer(out, schema, [{"customer": [None] * 50_000}])
     with pytest.raises(InputError, match="record 1: more items than bytes"):
         read(tmp_path, out.getvalue())
+
+
+@pytest.mark.parametrize("codec", ["null", "deflate", "bzip2", "xz", "zstandard", "snappy", "lz4"])
+def test_a_block_is_refused_by_its_unpacked_size(tmp_path, monkeypatch, codec):
+    out = io.BytesIO()
+    fastavro.writer(out, CUSTOMER, [{"customer": "a" * 49}] * 40, codec, sync_interval=1000)
+    monkeypatch.setattr("brokerlab.workloads.blocks.MAX_BLOCK", 1000)
+    assert len(read(tmp_path, out.getvalue())) == 40
+    monkeypatch.setattr("brokerlab.workloads.blocks.MAX_BLOCK", 999)
+    with pytest.raises(InputError, match="record 1: its block holds over"):
+        read(tmp_path, out.getvalue())
+
+
+@pytest.mark.parametrize(("count", "cause"), [(2**60, "claims"), (-1, "claims"), (1, "more than the records")])
+def test_a_block_whose_count_is_wrong_is_refused_and_not_cut_short(tmp_path, count, cause):
+    out, sync = io.BytesIO(), bytes(range(16))
+    fastavro.writer(out, CUSTOMER, [], sync_marker=sync)
+    fastavro.schemaless_writer(out, "long", count)
+    fastavro.schemaless_writer(out, "bytes", b"\2a\2b")
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, out.getvalue() + sync)
 
 
 GOOD = '{"customer": "a"}\n'
