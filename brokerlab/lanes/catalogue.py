@@ -31,6 +31,11 @@ class Promises:
         return self.ordered or self.replays
 
     @property
+    def routes(self) -> bool:
+        """The broker picks each reader's events, so unwanted ones never cross the wire."""
+        return self.broker == "rabbitmq"
+
+    @property
     def replays(self) -> bool:
         return self.replay != "no"
 

@@ -13,10 +13,9 @@ from brokerlab.operations.reporting import Holding, Listener
 
 
 @dataclass(frozen=True)
-class ShardState:
-    """None is unknown."""
+class State:
+    """Of a group, or of one of its shards. None is unknown."""
 
-    shard: int
     backlog: int | None
     oldest_age_seconds: float | None
     stalled_seconds: float | None
@@ -24,18 +23,17 @@ class ShardState:
     rate: float | None
     consumers: int | None
     dead_letters: int
+    """Not yet redriven."""
 
 
 @dataclass(frozen=True)
-class GroupState:
+class ShardState(State):
+    shard: int
+
+
+@dataclass(frozen=True)
+class GroupState(State):
     group: str
-    backlog: int | None
-    oldest_age_seconds: float | None
-    stalled_seconds: float | None
-    rate: float | None
-    consumers: int | None
-    dead_letters: int
-    """Not yet redriven."""
     shards: list[ShardState]
 
 
@@ -60,13 +58,13 @@ class Watcher:
         heard_all = len(reports) >= (consumers or 0)
         shards = [self._shard(n, view, now, reports if consumers else [], heard_all) for n, view in enumerate(views)]
         return GroupState(
-            self._group,
             _known(sum, (each.backlog for each in shards)),
             _known(max, (each.oldest_age_seconds for each in shards)),
             _known(max, (each.stalled_seconds for each in shards)),
             _known(sum, (each.rate for each in shards)),
             consumers,
             self._letters.total(),
+            self._group,
             shards,
         )
 
@@ -90,13 +88,13 @@ class Watcher:
         if not backlog or rate or (rate is None and view.backlog != before.backlog) or shard not in self._moved_at:
             self._moved_at[shard] = now
         return ShardState(
-            shard,
             backlog,
             0.0 if settled else None if oldest is None else round(max(0.0, time.time() - oldest), 1),
             None if backlog is None else round(now - self._moved_at[shard], 1),
             None if rate is None else round(rate, 1),
             view.consumers,
             self._letters[shard],
+            shard,
         )
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from brokerlab.lanes.catalogue import LANES
-from brokerlab.reports.words import Trial, by_variant, figure, listed, total
+from brokerlab.reports.words import Trial, figure, listed, total
+from brokerlab.trials.runs import by_variant
 
 
 def answers(trials: Sequence[Trial]) -> list[tuple[str, str]]:

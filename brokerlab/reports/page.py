@@ -11,6 +11,7 @@ from markupsafe import Markup
 from brokerlab.lanes.catalogue import LANES
 from brokerlab.reports import charts, choosing, speed, terminal, words
 from brokerlab.reports.words import Trial, inert
+from brokerlab.trials import runs
 
 FILE_NAME = "report.html"
 
@@ -38,7 +39,7 @@ def _picture(chart: charts.Chart) -> Markup:
 
 
 def _grid(trials: Sequence[Trial]) -> dict[str, Any]:
-    return {"lanes": list(dict.fromkeys(each["lane"] for each in trials)), "variants": words.by_variant(trials)}
+    return {"lanes": list(dict.fromkeys(each["lane"] for each in trials)), "variants": runs.by_variant(trials)}
 
 
 def grid(result: dict[str, Any]) -> str:
@@ -87,7 +88,7 @@ def _compare_command(result: dict[str, Any]) -> Iterator[str]:
     """Addresses are left out, as they may hold passwords."""
     trials, events = result["trials"], result["events"]
     yield from ("brokerlab", "compare")
-    yield from result.get("asked", map(":".join, words.by_variant(trials)))
+    yield from result.get("asked", map(":".join, runs.by_variant(trials)))
     options = [("lane", lane) for lane in dict.fromkeys(each["lane"] for each in trials)]
     options += [("set", f"{name}={value}") for name, value in result["settings"].items()]
     options += [("events", events.get("file")), ("key", events.get("key")), ("encoding", events.get("encoding"))]

@@ -109,7 +109,7 @@ class Result(_Saved):
         rows = [
             {"panel": f"{':'.join(name)}: {count.replace('_', '-')}", "name": each["lane"]}
             | {"median": words.total(each, count)}
-            for name, trials in words.by_variant(self.trials).items()
+            for name, trials in runs.by_variant(self.trials).items()
             for count in dict.fromkeys(count for each in trials for _, count in words.mishaps(each))
             for each in trials
         ]

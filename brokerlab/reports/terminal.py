@@ -9,7 +9,8 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from brokerlab.reports.words import Trial, by_variant, figure, heading, inert, sentence, verdicts
+from brokerlab.reports.words import Trial, figure, heading, inert, sentence, verdicts
+from brokerlab.trials.runs import by_variant
 
 _MARKS = {
     "as-expected": ("✓ as expected", "green"),

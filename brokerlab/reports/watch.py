@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from brokerlab.operations.watching import GroupState, ShardState
+from brokerlab.operations.watching import GroupState, State
 
 
 def render(title: str, groups: Sequence[GroupState]) -> Table:
@@ -19,7 +19,7 @@ def render(title: str, groups: Sequence[GroupState]) -> Table:
     return table
 
 
-def _cells(state: GroupState | ShardState) -> list[str]:
+def _cells(state: State) -> list[str]:
     age, stalled = state.oldest_age_seconds, state.stalled_seconds
     oldest = f"{age:,.1f} s" if age is not None else f"over {stalled:,.0f} s" if stalled and stalled >= 1 else "unknown"
     counts = (state.backlog, state.rate, state.consumers, state.dead_letters)

@@ -52,13 +52,6 @@ def shortened(key: str) -> str:
     return key if len(key) <= 40 else key[:39] + "…"
 
 
-def by_variant(trials: Iterable[Trial]) -> dict[tuple[str, str], list[Trial]]:
-    grouped: dict[tuple[str, str], list[Trial]] = {}
-    for trial in trials:
-        grouped.setdefault((trial["scenario"], trial["variant"]), []).append(trial)
-    return grouped
-
-
 def mishaps(trial: Trial) -> list[tuple[str, str]]:
     """The group and name of each count that is not 0, but handled, the gravest first."""
     return [(group, count) for count in _MISHAPS for group, counts in trial["groups"].items() if counts[count]]

@@ -40,7 +40,9 @@ def _route(
     kind: Any,
     route: Callable[[Event], str],
     bindings: Mapping[str, Sequence[str]],
-    reasons: Mapping[str, str],
+    *,
+    routed: str,
+    unrouted: str,
 ) -> Outlook:
     plan = Routing(kind, bindings, {each.id: route(each) for each in stage.events})
     stage.create()
@@ -53,9 +55,10 @@ def _route(
     everything = total * len(bindings)
 
     def expect(lane: Promises) -> Expect:
-        wire = everything if lane.broker == "kafka" and kind != "direct" else sum(wishes.values())
+        wire = sum(wishes.values()) if lane.routes or kind == "direct" else everything
         missed = {f"{group}.missed": total - count for group, count in wishes.items()}
-        return allowing_for_order(lane, reasons[lane.broker], exactly=missed, measures={"deliveries": (wire, wire)})
+        reason = routed if lane.routes else unrouted
+        return allowing_for_order(lane, reason, exactly=missed, measures={"deliveries": (wire, wire)})
 
     _measure_wire(stage)
     return expect
@@ -64,28 +67,23 @@ def _route(
 @scenario.variant("direct", "Each kind of event is for one reader.", count=300, shards=2)
 def direct(stage: Stage) -> Outlook:
     bindings = {"billing": ["paid"], "shipping": ["placed", "shipped", "cancelled"]}
-    reasons = {
-        "kafka": "the producer picks a topic for each reader",
-        "rabbitmq": "a direct exchange matches each route",
-    }
-    return _route(stage, "direct", _kind, bindings, reasons)
+    routed, unrouted = "a direct exchange matches each route", "the producer picks a topic for each reader"
+    return _route(stage, "direct", _kind, bindings, routed=routed, unrouted=unrouted)
 
 
 @scenario.variant("fanout", "Every reader wants everything, and has a queue or group of its own.", count=300, shards=2)
 def fanout(stage: Stage) -> Outlook:
-    reasons = {"kafka": "every group reads the whole topic", "rabbitmq": "a fanout exchange copies to every reader"}
-    return _route(stage, "fanout", _kind, {"billing": [""], "shipping": [""], "audit": [""]}, reasons)
+    bindings = {"billing": [""], "shipping": [""], "audit": [""]}
+    routed, unrouted = "a fanout exchange copies to every reader", "every group reads the whole topic"
+    return _route(stage, "fanout", _kind, bindings, routed=routed, unrouted=unrouted)
 
 
 @scenario.variant("topic", "Readers want *.paid, eu.# and #.", count=300, shards=2)
 def topic(stage: Stage) -> Outlook:
-    reasons = {
-        "kafka": "Kafka does not filter, so each reader fetches everything and drops what it does not want",
-        "rabbitmq": "a topic exchange matches the patterns, so only wanted events are delivered",
-    }
-    return _route(
-        stage, "topic", _region_and_kind, {"billing": ["*.paid"], "europe": ["eu.#"], "audit": ["#"]}, reasons
-    )
+    bindings = {"billing": ["*.paid"], "europe": ["eu.#"], "audit": ["#"]}
+    routed = "a topic exchange matches the patterns, so only wanted events are delivered"
+    unrouted = "Kafka does not filter, so each reader fetches everything and drops what it does not want"
+    return _route(stage, "topic", _region_and_kind, bindings, routed=routed, unrouted=unrouted)
 
 
 @scenario.variant("shared-queue", "Three readers share one queue or group.", count=300, workers=3, seconds=0.002)

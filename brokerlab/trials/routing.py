@@ -32,7 +32,7 @@ def wanted(routing: Routing, group: str) -> set[str]:
 
 
 def has_own_topics(venue: Venue, routing: Routing) -> bool:
-    return promises_of(venue.lane).broker == "rabbitmq" or routing.kind == "direct"
+    return promises_of(venue.lane).routes or routing.kind == "direct"
 
 
 def bind(main: Topic, own: Topic, routing: Routing, group: str) -> None:

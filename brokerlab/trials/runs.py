@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -94,14 +95,18 @@ def saved_benchmark(folder: Path) -> dict[str, Any] | None:
     return saved if kind == "bench" else None
 
 
+def by_variant(trials: Iterable[dict[str, Any]]) -> dict[tuple[str, str], list[dict[str, Any]]]:
+    grouped: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for trial in trials:
+        grouped.setdefault((trial["scenario"], trial["variant"]), []).append(trial)
+    return grouped
+
+
 def timelines(folder: Path, trials: list[dict[str, Any]]) -> dict[tuple[str, str], dict[str, dict[str, Any]]]:
     """By scenario and variant, and then by lane. Every lane of a variant draws the same events."""
     most = min(_DRAWN_IN_ONE, _DRAWN_IN_ALL // max(1, len(trials)))
-    variants: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for trial in (each for each in trials if each["sent"]):
-        variants.setdefault((trial["scenario"], trial["variant"]), []).append(trial)
     found = {}
-    for name, row in variants.items():
+    for name, row in by_variant(each for each in trials if each["sent"]).items():
         paths = {each["lane"]: trial_folder(folder, _name(each)) / FILE_NAME for each in row}
         listed = (
             each for t in row for counts in t["examples"].values() for n, each in counts.items() if n != "handled"
