@@ -133,6 +133,12 @@ def cli(*arguments, env=None, cwd=None, status=0):
     return done
 
 
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def named(processes, words):
     found = []
     for each in processes:

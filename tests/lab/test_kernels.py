@@ -5,16 +5,12 @@ import os
 import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
-from support import named, until
+from support import alive, named, until
 
 CELLS = {
     "trials.worker": 'brokerlab.compare("crash:frozen", lanes=["rabbitmq-quorum"], settings={"seconds": 1})',
     "measuring.worker": 'brokerlab.bench(lanes=["rabbitmq-classic"], seconds=30, rates=1)',
 }
-
-
-def alive(processes):
-    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.mark.parametrize("worker", CELLS)
@@ -35,7 +31,7 @@ def test_no_process_is_left(tmp_path, how, worker):
             started = set(started) - set(named(started, "guardian"))
         else:
             manager.restart_kernel(now=True)
-        until(lambda: not alive(started))
+        until(lambda: not any(map(alive, started)))
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

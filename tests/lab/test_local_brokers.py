@@ -4,12 +4,11 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from support import BROKERLAB, cli, json_lines, until
+from support import BROKERLAB, alive, cli, json_lines, until
 
 from brokerlab import BrokerError
 from brokerlab.brokers import install, local
@@ -20,12 +19,6 @@ def home(tmp_path):
     env = os.environ | {"BROKERLAB_HOME": str(tmp_path / "a höme")}
     yield env
     cli("down", env=env)
-
-
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_a_late_third_consumer_by_hand_and_data_that_outlives_down(home):
