@@ -153,7 +153,9 @@ class KafkaLane(Lane):
         return f"{letter.position}:{letter.origin.shard}:{letter.origin.offset}"
 
     def backlog(self, group: str) -> int | None:
-        return sum(map(len, self._unread(group, self.topic)))
+        redrive = self.redrive_topic(group)
+        topics = (self.topic, redrive) if any(self.admin.offsets(redrive, OffsetSpec.latest())) else (self.topic,)
+        return sum(len(span) for topic in topics for span in self._unread(group, topic))
 
     def _unread(self, group: str, topic: str) -> list[range]:
         committed = self.admin.committed(self.group_id(group), topic)

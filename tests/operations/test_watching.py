@@ -111,7 +111,8 @@ def test_dead_letters_are_counted_until_they_are_redriven(topic, lane):
         state = seen(watcher, lambda state: state.dead_letters == 3)
     assert sum(each.dead_letters for each in state.shards) == 3
     topic.redrive("g")
-    assert seen(watcher, lambda state: not state.dead_letters).backlog == (None if lane == "kafka-share" else 3)
+    backlog = seen(watcher, lambda state: not state.dead_letters).backlog
+    assert backlog == topic.backlog("g") == (None if lane == "kafka-share" else 3)
 
 
 @pytest.mark.parametrize("name", ["kafka", "rabbitmq-quorum"])
