@@ -11,6 +11,9 @@ from operator import attrgetter
 
 from brokerlab.consumers.contract import Delivery, Settlement, Trouble, by_feed
 
+HEED_SECONDS = 0.2
+"""The longest that the main thread may sleep. Only it runs signal handlers, and a signal does not always wake it."""
+
 Turn = list[Delivery]
 """What one thread has taken. No other thread runs its strands until it ends."""
 
@@ -75,6 +78,8 @@ class Window:
                     if self._ready or self._resting:
                         self._work.notify()
                     return turn
+                if threading.current_thread() is threading.main_thread():
+                    rest = min(rest or HEED_SECONDS, HEED_SECONDS)
                 self._work.wait(rest)
             return []
 

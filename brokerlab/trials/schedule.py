@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from brokerlab.brokers import local
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
+from brokerlab.consumers.window import HEED_SECONDS
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import Broker
 from brokerlab.trials import runs
@@ -59,6 +60,8 @@ class Schedule:
         with ThreadPoolExecutor(most) as pool:
             try:
                 for future in [pool.submit(job) for job in jobs]:
+                    while not wait([future], HEED_SECONDS).done:
+                        pass
                     future.result()
             except BaseException:
                 self._run.cancelled.set()

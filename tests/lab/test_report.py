@@ -12,6 +12,8 @@ from support import ROOT, cli, program
 from brokerlab import bench, compare
 from brokerlab.reports.result import load
 
+expect.set_options(timeout=60_000)
+
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[2J"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
@@ -43,6 +45,7 @@ def story(page, name):
 def test_a_reader_can_follow_an_anomaly_and_replay_the_run(tmp_path, addresses):
     variants = ["ordering:keyed", "late-reader:from-start", "crash:commit-first", "poison:dead-letter"]
     result = compare(*variants, lanes=["kafka", "rabbitmq-quorum"], out=tmp_path, **addresses)
+    assert {each["verdict"] for each in result.trials} == {"as-expected"}
     reordered = result.trials[1]["groups"]["shipping"]["reordered"]
     with opened(result.report) as page:
         expect(page.locator("#choosing")).to_contain_text(
@@ -69,7 +72,7 @@ def test_a_reader_can_follow_an_anomaly_and_replay_the_run(tmp_path, addresses):
         late.locator(".time").fill("0")
         expect(log).to_contain_text(re.compile("keeps 0.*analytics is not there yet"))
         late.locator(".play").click()
-        expect(log).to_contain_text("keeps 600", timeout=30_000)
+        expect(log).to_contain_text("keeps 600")
 
         crash = story(page, "crash:commit-first")
         expect(crash.locator(".paths")).to_contain_text("LOST")

@@ -28,6 +28,19 @@ def test_sigterm_finishes_the_work_in_hand_and_nothing_repeats(topic, addresses,
     assert owed(topic) == []
 
 
+@lanes("kafka", "rabbitmq-quorum")
+@pytest.mark.parametrize("options", [{"concurrency": 4}, {"commit": "unsafe-first"}], ids=str)
+def test_a_sigterm_that_does_not_wake_the_main_thread_still_stops_an_idle_consumer(topic, addresses, tmp_path, options):
+    send(topic, [1])
+    body = (
+        "import threading\n"
+        "threading.Timer(0.5, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()"
+    )
+    with Processes(topic, addresses, tmp_path, body) as processes:
+        assert processes.start(**options).wait(40) == 0
+    assert owed(topic) == []
+
+
 def test_an_event_whose_handler_is_killed_goes_to_the_next_consumer(topic, addresses, tmp_path):
     send(topic, range(20))
     body = (
