@@ -10,16 +10,15 @@ if TYPE_CHECKING:
     from brokerlab.consumers.contract import DoNotRetry as DoNotRetry
     from brokerlab.consumers.contract import Message as Message
     from brokerlab.consumers.contract import TryLater as TryLater
+    from brokerlab.consumers.core.policies import Retry as Retry
     from brokerlab.consumers.dead_letters import DeadLetter as DeadLetter
     from brokerlab.consumers.inbox import Inbox as Inbox
     from brokerlab.consumers.loop import Consumer as Consumer
-    from brokerlab.consumers.policies import Retry as Retry
     from brokerlab.errors import BrokerError as BrokerError
     from brokerlab.errors import BrokerlabError as BrokerlabError
     from brokerlab.errors import InputError as InputError
     from brokerlab.errors import Undecodable as Undecodable
     from brokerlab.errors import Unreachable as Unreachable
-    from brokerlab.lanes.topic import Topic as Topic
     from brokerlab.producers.contract import BufferFull as BufferFull
     from brokerlab.producers.contract import Receipt as Receipt
     from brokerlab.producers.contract import SendError as SendError
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from brokerlab.schemas.documents import DocumentCodec as DocumentCodec
     from brokerlab.schemas.orders import OrderEvent as OrderEvent
     from brokerlab.schemas.orders import order_codec as order_codec
+    from brokerlab.topic import Topic as Topic
     from brokerlab.trials.expectation import Expect as Expect
     from brokerlab.trials.roles import Kill as Kill
     from brokerlab.trials.scenario import Scenario as Scenario
@@ -43,9 +43,9 @@ _NAMES = {
     "consumers.dead_letters": ["DeadLetter"],
     "consumers.inbox": ["Inbox"],
     "consumers.loop": ["Consumer"],
-    "consumers.policies": ["Retry"],
+    "consumers.core.policies": ["Retry"],
     "errors": ["BrokerError", "BrokerlabError", "InputError", "Undecodable", "Unreachable"],
-    "lanes.topic": ["Topic"],
+    "topic": ["Topic"],
     "producers.contract": ["BufferFull", "Receipt", "SendError"],
     "producers.outbox": ["Outbox"],
     "producers.producer": ["Producer"],

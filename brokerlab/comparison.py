@@ -12,7 +12,7 @@ from brokerlab.brokers import local, lookup
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import LANES, promises_of
+from brokerlab.lanes.registry import LANES, capabilities_of
 from brokerlab.reports.progress import default as default_progress
 from brokerlab.reports.result import Result
 from brokerlab.scenarios._catalogue import select
@@ -46,7 +46,7 @@ def compare(
     """Run `brokerlab compare`. Bad input raises InputError before any broker starts."""
     variants = select(scenarios, everything=all)
     chosen = [
-        promises_of(lane)
+        capabilities_of(lane)
         for lane in dict.fromkeys([lanes] if isinstance(lanes, str) else lanes or (LANES if all else DEFAULT_LANES))
     ]
     trials = [Trial(variant, lane, variant.params.changed(settings or {})) for variant in variants for lane in chosen]

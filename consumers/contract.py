@@ -1,6 +1,6 @@
 """What a handler sees, and what the loop needs from a broker."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -77,17 +77,38 @@ def by_feed(deliveries: Sequence[Delivery]) -> Iterator[tuple[Any, list[Delivery
 Settlement = Literal["done", "retry"]
 """Done covers handled and dead-lettered. Retry hands the event back to a queue."""
 
-Release = Callable[[Collection[Hashable]], None]
-"""Drops the unstarted deliveries of those feeds, waits for the started ones, and settles them."""
+Member = tuple[int, int]
+"""A member's place and the group's size. Places may count from 0 or from 1."""
+
+READ_AHEAD_BYTES = 64 * 2**20
+"""About the most that a source holds in unsettled events, over all its shards."""
+
+
+class SourceListener:
+    """What a source tells its consumer, from within `poll`. This default serves a reader that holds nothing."""
+
+    def release(self, feeds: Collection[Hashable]) -> None:
+        """Drop the unstarted deliveries of those feeds, wait for the started ones, and settle them."""
+
+    def skipped(self, shard: int, count: int) -> None:
+        """The broker removed that many events before the group had read them. The consumer logs and counts it."""
 
 
 class Source(Protocol):
     """One group member's connection. No two calls overlap, but for `wake`."""
 
     can_requeue: bool
+    max_hold_seconds: float | None
+    """How long after its arrival an unsettled event must be handed back, where the broker's lock cannot be renewed."""
 
-    def open(self, release: Release) -> None:
-        """Join the group. The source calls `release` from within `poll`, before it lets a feed go."""
+    def open(self, listener: SourceListener) -> None:
+        """Join the group. The source calls the listener's `release` before it lets a feed go."""
+
+    def set_holding(self, since: float | None) -> None:
+        """Note when, in seconds since the epoch, this member began to hold for an outage, or None once it goes on.
+
+        A source that stores positions shows it to onlookers with its next commit.
+        """
 
     def poll(self, timeout: float) -> list[Delivery]:
         """New deliveries, in order within each feed. Unsettled ones never exceed the prefetch."""
@@ -121,7 +142,7 @@ class DeadLetterWriter(Protocol):
     def close(self) -> None: ...
 
 
-class Strikes(Protocol):
+class CrashCounter(Protocol):
     """Counts, in the broker, how often an event was started and never came to an end.
 
     A broker's own count cannot tell the event that kills a process from those fetched beside it.

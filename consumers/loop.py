@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 
-from brokerlab.consumers.contract import Delivery, Source
-from brokerlab.consumers.policies import Commit
+from brokerlab.consumers.contract import Delivery, Source, SourceListener
+from brokerlab.consumers.core.policies import Commit
 from brokerlab.consumers.window import Turn, Window
 from brokerlab.consumers.work import Work
 from brokerlab.errors import InputError
@@ -41,7 +41,7 @@ def stopping_on_signals(ask: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class Consumer:
+class Consumer(SourceListener):
     """`run`'s thread handles events, beside `concurrency - 1` others. One more talks to the broker meanwhile,
     so that no handler is too slow for it.
     """
@@ -130,7 +130,7 @@ class Consumer:
     def _pump(self) -> None:
         try:
             try:
-                self.source.open(self._release)
+                self.source.open(self)
                 self._may_help = self._concurrency == 1 and not self._commit_first
                 self._pump_until_stopped()
             except BaseException as error:
@@ -185,7 +185,7 @@ class Consumer:
             if (finished := self._window.collect(settlement)) and not self._commit_first:
                 self.source.settle(finished, settlement)
 
-    def _release(self, feeds: Collection[Hashable]) -> None:
+    def release(self, feeds: Collection[Hashable]) -> None:
         self._window.drop(feeds)
         self._window.cut_short |= self._stopping
         self._settle()

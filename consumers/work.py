@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from brokerlab.consumers.contract import (
+    CrashCounter,
     DeadLetterWriter,
     Delivery,
     DoNotRetry,
     Failure,
     Message,
     Settlement,
-    Strikes,
     Trouble,
     TryLater,
 )
-from brokerlab.consumers.policies import Retry
+from brokerlab.consumers.core.policies import Retry
 from brokerlab.consumers.window import Turn, Window
 from brokerlab.errors import BrokerError, InputError, Undecodable, Unreachable
 from brokerlab.schemas.codecs import Codec
@@ -52,7 +52,7 @@ class Work:
     codec: Codec
     retry: Retry
     dead_letters: DeadLetterWriter
-    strikes: Strikes | None
+    strikes: CrashCounter | None
 
     def run(self, turn: Turn, window: Window, *, can_requeue: bool) -> None:
         """Always ends the turn. If it raises, it has closed the window."""

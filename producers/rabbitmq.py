@@ -15,7 +15,7 @@ from pika.spec import Basic
 from brokerlab.errors import BrokerError, BrokerlabError
 from brokerlab.producers.contract import BUFFER_BYTES, Done, Limits, Outcome, Receipt
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import Channel, Link, Refused
+from brokerlab.transport.amqp import Channel, Connection, Refused
 from brokerlab.transport.amqp_messages import PERSISTENT, TRANSIENT, properties_of
 from brokerlab.transport.record import Record
 
@@ -103,9 +103,9 @@ class RabbitSender:
         node = 0
         while not self._closed.is_set():
             try:
-                with Link.connect(self._address, node) as link:
-                    node = link.node + 1
-                    self._serve(link.channel())
+                with Connection.connect(self._address, node) as connection:
+                    node = connection.node + 1
+                    self._serve(connection.channel())
             except BrokerlabError as error:
                 with self._changed:
                     if self._trouble != str(error):
@@ -115,7 +115,7 @@ class RabbitSender:
                 self._closed.wait(0.2)
 
     def _serve(self, channel: Channel) -> None:
-        channel.link.soon(lambda: channel.raw.add_on_return_callback(self._on_return))
+        channel.connection.soon(lambda: channel.raw.add_on_return_callback(self._on_return))
         channel.call("confirm_delivery", partial(self._on_confirm, channel))
         with self._changed:
             self._channel, self._last_tag, self._pump_due, self._trouble = channel, 0, False, ""
@@ -141,7 +141,7 @@ class RabbitSender:
     def _schedule_pump(self) -> None:
         if self._channel and self._ready and not self._pump_due:
             self._pump_due = True
-            self._channel.link.soon(partial(self._pump, self._channel))
+            self._channel.connection.soon(partial(self._pump, self._channel))
 
     def _pump(self, channel: Channel) -> None:
         with self._changed:

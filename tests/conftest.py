@@ -2,6 +2,7 @@ import os
 import uuid
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -11,7 +12,7 @@ from brokerlab import JsonCodec, Topic
 from brokerlab.brokers import local
 from brokerlab.brokers.install import VALKEY_SERIES
 from brokerlab.brokers.valkey import ValkeyCluster
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -34,7 +35,11 @@ def _own_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def clusters(_own_home):
-    """Shared by tests that leave the brokers running."""
+    """Shared by tests that leave the brokers running. BROKERLAB_TEST_KAFKA and _RABBITMQ name running ones to use."""
+    given = {name: os.environ.get(f"BROKERLAB_TEST_{name.upper()}") for name in ("kafka", "rabbitmq")}
+    if all(given.values()):
+        yield {name: SimpleNamespace(address=address) for name, address in given.items()}
+        return
     with local.temporary(["kafka", "rabbitmq"], print) as started:
         yield started
 

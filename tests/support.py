@@ -17,7 +17,7 @@ import pytest
 from brokerlab.brokers.install import conda_package
 from brokerlab.brokers.processes import Child
 from brokerlab.errors import BrokerError
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 
 ROOT = Path(__file__).parents[1]
 BROKERLAB = str(Path(sys.executable).with_name("brokerlab"))

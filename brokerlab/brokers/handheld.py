@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from brokerlab.brokers import local
 from brokerlab.brokers.install import Say
-from brokerlab.lanes.catalogue import promises_of
-from brokerlab.lanes.topic import Topic
+from brokerlab.lanes.registry import capabilities_of
+from brokerlab.topic import Topic
 from brokerlab.transport.addresses import Broker
 
 
@@ -35,7 +35,7 @@ class LocalBrokers:
 
     def topic(self, lane: str, **options: Any) -> Topic:
         """A topic of its own, with Topic's options, so that a cell or a test can run again from nothing."""
-        name, broker = f"orders-{os.urandom(4).hex()}", promises_of(lane).broker
+        name, broker = f"orders-{os.urandom(4).hex()}", capabilities_of(lane).broker
         given: dict[str, Any] = {broker: self.address(broker), "group_prefix": f"{name}.", **options}
         return self._stack.enter_context(Topic(name, lane, **given))
 

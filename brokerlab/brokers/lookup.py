@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from brokerlab.brokers import standing
 from brokerlab.brokers.cluster import Cluster
-from brokerlab.lanes.topic import Topic
+from brokerlab.topic import Topic
 from brokerlab.transport.addresses import AmqpAddress, Broker, KafkaAddress, Server, from_environment
 
 

@@ -14,13 +14,13 @@ from typer import Option
 from brokerlab.brokers import lookup
 from brokerlab.consumers.loop import stopping_on_signals
 from brokerlab.errors import InputError, Unreachable
-from brokerlab.lanes.catalogue import LANES, promises_of
-from brokerlab.lanes.topic import Topic, check_name
+from brokerlab.lanes.registry import LANES, capabilities_of
 from brokerlab.operations.extras import require
 from brokerlab.reports.progress import to_stderr
 from brokerlab.schemas.avro import AvroCodec
 from brokerlab.schemas.codecs import BytesCodec, Codec, JsonCodec
 from brokerlab.schemas.orders import order_codec
+from brokerlab.topic import Topic, check_name
 from brokerlab.transport.addresses import TITLES
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def codec_for(form: str, schemas: list[Path] | None) -> Codec:
 
 
 def open_topic(name: str, lane: str, kafka: str | None, rabbitmq: str | None, **options: Any) -> Topic:
-    broker = promises_of(lane).broker
+    broker = capabilities_of(lane).broker
     check_name(name, "topic", 140)
     endpoint = lookup.find(broker, kafka if broker == "kafka" else rabbitmq)
     if endpoint is None:

@@ -37,9 +37,9 @@ from brokerlab.cli.common import (
     serving,
 )
 from brokerlab.consumers.contract import Message
-from brokerlab.consumers.policies import Retry
+from brokerlab.consumers.core.policies import Retry
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.registry import capabilities_of
 from brokerlab.lanes.start import check_start, parse_start
 from brokerlab.operations.reporting import report
 from brokerlab.schemas.codecs import Codec
@@ -74,7 +74,7 @@ def produce(
     as_json: Json = False,
 ) -> None:
     """Send events, and wait until the broker has confirmed them. It creates what is missing."""
-    promises_of(lane)
+    capabilities_of(lane)
     source: Iterable[Event]
     codec: Codec
     if count is not None and events is None and key is None:
@@ -144,7 +144,7 @@ def consume(
 ) -> None:
     """Handle a group's events until Ctrl-C. Without a handler, print them as JSON Lines."""
     position = parse_start(start)
-    check_start(position, promises_of(lane))
+    check_start(position, capabilities_of(lane))
     place = re.fullmatch(r"(\d{1,6})/(\d{1,6})", member.strip()) if member else None
     if member and not place:
         raise InputError(f"give --member as I/N, such as 1/3, not {member!r}")

@@ -37,9 +37,9 @@ from brokerlab.cli.common import (
     stop_requests,
     valkey_address,
 )
-from brokerlab.consumers.claims import Member
+from brokerlab.consumers.contract import Member
 from brokerlab.errors import BrokerError, InputError, Unreachable
-from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.registry import capabilities_of
 from brokerlab.operations.pool import LOOK_SECONDS, Pool
 from brokerlab.operations.scheduling import Schedule, Scheduler
 from brokerlab.operations.sizing import Sizing
@@ -74,7 +74,7 @@ def workers(
     valkey: Valkey = None,
 ) -> None:
     """Keep a pool of consumers, sized by backlog and age. Without a handler they do `brokerlab tasks`."""
-    promises, sizing = promises_of(lane), Sizing(least, most, backlog_each, max_age, cooldown)
+    promises, sizing = capabilities_of(lane), Sizing(least, most, backlog_each, max_age, cooldown)
     load_handler(handler or _TASK)
     codec_for(form, schemas)
     if prefetch is None and not promises.ordered:

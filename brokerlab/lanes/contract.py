@@ -1,13 +1,13 @@
 """What every lane implements, for one topic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from brokerlab.consumers.claims import Member
-from brokerlab.consumers.contract import DeadLetterWriter, Source, Strikes
+from brokerlab.consumers.contract import CrashCounter, DeadLetterWriter, Member, Source
 from brokerlab.consumers.dead_letters import DeadLetter
 from brokerlab.lanes.start import Start
 from brokerlab.producers.contract import Limits, Sender
@@ -33,7 +33,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Appetite:
+class SourceOptions:
     """What a member asks of its source."""
 
     at_once: int
@@ -53,6 +53,8 @@ class ShardView:
     position: int | None = None
     oldest: float | None = None
     """When the oldest waiting event was sent."""
+    holding_since: float | None = None
+    """When its owner began to hold for an outage. None if it does not, or the lane has no place to say so."""
 
 
 class Lane(ABC):
@@ -83,12 +85,12 @@ class Lane(ABC):
     def sender(self, limits: Limits) -> Sender: ...
 
     @abstractmethod
-    def source(self, group: str, appetite: Appetite) -> Source: ...
+    def source(self, group: str, options: SourceOptions) -> Source: ...
 
     @abstractmethod
     def letter_writer(self, group: str) -> DeadLetterWriter: ...
 
-    def strikes(self, group: str) -> Strikes | None:
+    def crash_counter(self, group: str) -> CrashCounter | None:
         return None
 
     @abstractmethod
@@ -117,9 +119,9 @@ class Lane(ABC):
     def observe(self, group: str) -> tuple[int | None, list[ShardView]]:
         """How many consumers the group has, and each shard. It takes no event, and changes no order or count."""
 
-    @abstractmethod
-    def letters_mark(self, group: str) -> object:
-        """Changes whenever the group's dead letters may have, and costs less than reading them."""
+    def letter_counter(self, group: str) -> Callable[[], Counter[int]]:
+        """A function that counts, by shard, the letters not yet redriven. Each call reads only what is new."""
+        return lambda: Counter(each.origin.shard or 0 for each in self.dead_letters(group))
 
     def positions(self, group: str) -> list[int] | None:
         """The next offset to read in each shard, or None where there is none or it cannot be told."""

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 
 Start = Literal["start", "end"] | Mapping[int, int] | datetime
 """The mapping gives an offset for each shard that it names."""
@@ -26,7 +26,7 @@ def parse_start(words: str) -> Start:
         ) from None
 
 
-def check_start(start: Start, lane: Promises) -> None:
+def check_start(start: Start, lane: Capabilities) -> None:
     if start in ("start", "end"):
         return
     if not isinstance(start, Mapping | datetime):

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from brokerlab.consumers.claims import Member
-from brokerlab.consumers.contract import Message
+from brokerlab.consumers.contract import Member, Message
 from brokerlab.consumers.loop import Consumer
-from brokerlab.lanes.topic import Topic
 from brokerlab.measuring.load import Sendable
 from brokerlab.producers.producer import Producer
+from brokerlab.topic import Topic
 
 GROUP = "bench"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import Promises, promises_of
+from brokerlab.lanes.registry import Capabilities, capabilities_of
 
 DEFAULT_LANES = ("kafka", "rabbitmq-stream", "rabbitmq-classic", "rabbitmq-quorum", "rabbitmq-keyed")
 _FULL = {
@@ -42,7 +42,7 @@ class Shape:
 class Entrant:
     """A lane at one level of durability. Only entrants that are alike in `synced` are set against each other."""
 
-    lane: Promises
+    lane: Capabilities
     synced: bool
     topic_config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -100,7 +100,7 @@ class Plan:
 
     def entrants(self) -> list[Entrant]:
         entrants = []
-        for lane in map(promises_of, self.lanes):
+        for lane in map(capabilities_of, self.lanes):
             entrants.append(Entrant(lane, lane.syncs))
             if lane.broker == "kafka":
                 entrants.append(Entrant(lane, True, {"flush.messages": 1}))
@@ -114,7 +114,7 @@ class Plan:
 
 def _check(name: str, value: Any) -> None:
     if name == "lanes":
-        promises_of(value)
+        capabilities_of(value)
         return
     low, high = _RANGES[name]
     kinds = (int, float) if name in ("p99", "seconds") else (int,)

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
 from brokerlab.errors import BrokerError
-from brokerlab.lanes.topic import Topic
 from brokerlab.measuring import figures
 from brokerlab.measuring.client import GROUP, Target
 from brokerlab.measuring.course import Course, Sample
 from brokerlab.measuring.plan import Entrant, Plan, Shape
 from brokerlab.measuring.team import Team
+from brokerlab.topic import Topic
 from brokerlab.transport.addresses import Broker
 
 _SEARCH_STEPS = 4

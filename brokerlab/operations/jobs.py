@@ -16,9 +16,9 @@ from brokerlab.consumers.contract import DeadLetterWriter, Delivery, DoNotRetry,
 from brokerlab.consumers.loop import Consumer
 from brokerlab.consumers.work import refuse_coroutine
 from brokerlab.errors import InputError, Unreachable
-from brokerlab.lanes.topic import Topic, check_group
 from brokerlab.operations import progress
 from brokerlab.producers.producer import Producer
+from brokerlab.topic import Topic, check_group
 from brokerlab.transport.addresses import from_environment
 
 State = Literal["accepted", "running", "failed", "done"]

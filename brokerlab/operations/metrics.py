@@ -13,10 +13,10 @@ from prometheus_client.core import GaugeMetricFamily
 from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure
 from brokerlab.consumers.loop import Consumer
 from brokerlab.errors import BrokerlabError, InputError
-from brokerlab.lanes.topic import Topic
 from brokerlab.operations import reporting
 from brokerlab.operations.watching import GroupState, Watcher
 from brokerlab.producers.contract import Done
+from brokerlab.topic import Topic
 
 _LABELS = ("lane", "topic", "group")
 _COUNTS = {

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.processes import Child
-from brokerlab.consumers.claims import Member
+from brokerlab.consumers.contract import Member
 from brokerlab.errors import BrokerError, InputError
-from brokerlab.lanes.topic import Topic
 from brokerlab.operations.sizing import Sizing
 from brokerlab.operations.watching import Watcher
+from brokerlab.topic import Topic
 
 LOOK_SECONDS = 1.0
 _HEALTHY_SECONDS, _LONGEST_PAUSE = 10.0, 30.0

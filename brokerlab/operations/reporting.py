@@ -12,12 +12,12 @@ from typing import Any
 
 from pika import BasicProperties
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement, Source
+from brokerlab.consumers.contract import Delivery, Settlement, Source, SourceListener
 from brokerlab.consumers.loop import Consumer
 from brokerlab.errors import BrokerError
-from brokerlab.lanes.rabbitmq_admin import RabbitAdmin
-from brokerlab.lanes.rabbitmq_queues import ClassicLane
-from brokerlab.lanes.topic import Topic
+from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
+from brokerlab.lanes.rabbitmq.queues import ClassicLane
+from brokerlab.topic import Topic
 from brokerlab.transport.amqp import Channel
 from brokerlab.transport.amqp_messages import sent_at
 
@@ -56,8 +56,8 @@ class _Reporting:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
 
-    def open(self, release: Release) -> None:
-        self._source.open(release)
+    def open(self, listener: SourceListener) -> None:
+        self._source.open(listener)
         self._thread.start()
 
     def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
@@ -80,7 +80,7 @@ class _Reporting:
             with suppress(BrokerError):  # onlookers then show unknown
                 if channel is None or channel.error:
                     self._admin.ensure_exchange(self._exchange)
-                    channel = self._admin.link.channel()
+                    channel = self._admin.connection.channel()
                 body = json.dumps({"format": FORMAT, "member": member, "shards": shards}).encode()
                 channel.publish(self._exchange, "", body, BasicProperties())
             if leaving:
@@ -108,7 +108,7 @@ class Listener:
         """By shard, for each consumer that has reported of late."""
         if self._channel is None or self._channel.error:
             self._lane.admin.ensure_exchange(self._exchange)
-            channel, name = self._lane.admin.link.channel(), f"{self._exchange}:{os.urandom(6).hex()}"
+            channel, name = self._lane.admin.connection.channel(), f"{self._exchange}:{os.urandom(6).hex()}"
             channel.call("queue_declare", name, exclusive=True, auto_delete=True)
             channel.call("queue_bind", name, self._exchange)
             channel.call("basic_consume", name, lambda *message: self._hear(message[-1]), auto_ack=True)

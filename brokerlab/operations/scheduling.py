@@ -19,9 +19,9 @@ from cronsim import CronSim, CronSimError
 
 from brokerlab.consumers.contract import DoNotRetry, Message
 from brokerlab.errors import BrokerError, InputError
-from brokerlab.lanes.topic import check_name
 from brokerlab.producers.packing import MAX_NAME_BYTES
 from brokerlab.producers.producer import Producer
+from brokerlab.topic import check_name
 
 FORMAT = 1
 _LONGEST_CLOCK_CHANGE = timedelta(hours=3)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from brokerlab.lanes.contract import ShardView
-from brokerlab.lanes.rabbitmq_queues import ClassicLane
-from brokerlab.lanes.topic import Topic, check_group
+from brokerlab.lanes.rabbitmq.queues import ClassicLane
 from brokerlab.operations.reporting import Holding, Listener
+from brokerlab.topic import Topic, check_group
 
 
 @dataclass(frozen=True)
@@ -41,20 +41,19 @@ class Watcher:
     """A rate, and a consumer's report, need an earlier look at least a second before."""
 
     def __init__(self, topic: Topic, group: str, *, dead_letters: bool = True) -> None:
-        self._topic, self._group, self._counts_letters = topic, check_group(group), dead_letters
+        self._topic, self._group = topic, check_group(group)
+        self._count_letters = topic.lane.letter_counter(group) if dead_letters else None
         self._listener = Listener(topic.lane, group) if isinstance(topic.lane, ClassicLane) else None
         self._last: dict[int, tuple[float, ShardView]] = {}
         self._moved_at: dict[int, float] = {}
-        self._letters_mark: object = None
         self._letters: Counter[int] = Counter()
 
     def look(self) -> GroupState:
         consumers, views = self._topic.observe(self._group)
         now = time.monotonic()
         reports = self._listener.holdings() if self._listener else []
-        if self._counts_letters and (mark := self._topic.lane.letters_mark(self._group)) != self._letters_mark:
-            self._letters = Counter(each.origin.shard or 0 for each in self._topic.dead_letters(self._group))
-            self._letters_mark = mark
+        if self._count_letters:
+            self._letters = self._count_letters()
         heard_all = len(reports) >= (consumers or 0)
         shards = [self._shard(n, view, now, reports if consumers else [], heard_all) for n, view in enumerate(views)]
         return GroupState(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 
 _COLOURS = ["#0072b2", "#56b4e9", "#999999", "#d55e00", "#009e73", "#cc79a7", "#222222", "#e69f00"]
 _DASHES = [[1, 0], [8, 2, 2, 2], [1, 2], [6, 3], [2, 2], [10, 3], [4, 1], [8, 6]]

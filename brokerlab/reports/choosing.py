@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 from brokerlab.reports.words import Trial, figure, listed, total
 from brokerlab.trials.runs import by_variant
 

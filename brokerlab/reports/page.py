@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 from brokerlab.reports import charts, choosing, speed, terminal, words
 from brokerlab.reports.words import Trial, inert
 from brokerlab.trials import runs

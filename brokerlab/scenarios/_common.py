@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.stage import Stage
 from brokerlab.workloads.event import Event
@@ -11,7 +11,7 @@ from brokerlab.workloads.event import Event
 _CLOSE, _ENOUGH_PAIRS = 60, 20
 
 
-def allowing_for_order(lane: Promises, because: str, *, may: Sequence[str] = (), **rest: Any) -> Expect:
+def allowing_for_order(lane: Capabilities, because: str, *, may: Sequence[str] = (), **rest: Any) -> Expect:
     """An expectation that allows reordering just where the lane promises no order."""
     return Expect(because, may=[*may, *([] if lane.ordered else ["reordered"])], **rest)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import groupby, pairwise
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.operations.pool import LOOK_SECONDS
 from brokerlab.operations.sizing import Sizing
 from brokerlab.scenarios._common import allowing_for_order, big_enough
@@ -55,7 +55,7 @@ def burst(stage: Stage) -> Outlook:
     stage.measure("workers_replaced", pool.replaced)
     grows = params.seconds > 0 and big_enough(stage, max(40 * params.workers, round(30 / params.seconds)))
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         most = min(params.workers, params.shards) if lane.ordered else params.workers
         bounds = {
             "most_workers": (most if grows else 1, most),

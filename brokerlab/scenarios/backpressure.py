@@ -1,6 +1,6 @@
 """Events that keep coming faster than they are handled."""
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, big_enough
 from brokerlab.trials import figures
 from brokerlab.trials.expectation import Expect
@@ -48,7 +48,7 @@ def bounded(stage: Stage) -> Outlook:
     stage.producer(buffer=_BUFFER, timeout=80, **stage.bound_backlog("shipping"))
     _overload(stage)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replays:
             because = "a log never refuses, so the producer watches the group's lag and holds itself back"
             return Expect(because, measures={"peak_backlog": (None, _LIMIT)})

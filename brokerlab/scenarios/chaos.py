@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order
 from brokerlab.trials.crew import Worker
 from brokerlab.trials.expectation import Expect
@@ -122,7 +122,7 @@ def mixed(stage: Stage) -> Outlook:
     stage.measure("by_kind", dict(sorted(mayhem.counts.items())))
     stage.note("The seed fixes the dice. Which faults can fire also depends on timing, so two runs differ.")
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         because = "only confirmed sends count, and only finished work is committed"
         may = ["duplicated", *([] if lane.tells_backlog else ["dead_lettered"])]  # a share group's delivery limit
         return allowing_for_order(lane, because, may=may, measures={"faults": (1, None)})

@@ -1,6 +1,6 @@
 """What is still there after a restart, or after the consumer has gone."""
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -29,7 +29,7 @@ def persistent(stage: Stage) -> Outlook:
 def transient(stage: Stage) -> Outlook:
     _restart(stage, transient=True)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replicated:
             return allowing_for_order(lane, "this store writes every event to disk, however it is marked")
         return Expect("a classic queue drops transient events at a restart", exactly={"lost": len(stage.events)})
@@ -53,7 +53,7 @@ def auto_delete(stage: Stage) -> Outlook:
     stage.stop(workers)
     rest = len(stage.events) - len(stage.view.groups["shipping"].firsts)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replays:
             return allowing_for_order(lane, "a log does not depend on its readers", exactly={"waiting": rest})
         return Expect("an auto-delete queue goes with its last consumer, events and all", exactly={"lost": rest})

@@ -1,6 +1,6 @@
 """Events that nobody reads in time."""
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -27,7 +27,7 @@ def ttl(stage: Stage) -> Outlook:
     firsts = stage.view.groups["shipping"].firsts
     stage.measure("old_events_handled", sum(each.id in firsts for each in stage.events[:half]))
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replays:
             because = "retention removes old segments whether or not anyone has read them"
             return allowing_for_order(lane, because, must=["expired"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order
 from brokerlab.trials import figures
 from brokerlab.trials.crew import Inconclusive
@@ -42,7 +42,7 @@ def _lose_leader(stage: Stage, fault: Callable[[int], None]) -> Outlook:
     stage.drain()
     stage.measure("outage_seconds", figures.longest_gap(stage.view, began, 0))
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         resumes = (int(lane.replicated),) * 2
         because = (
             "the other replicas elect a leader that has every confirmed event"
@@ -64,7 +64,7 @@ def freeze(stage: Stage) -> Outlook:
     return _lose_leader(stage, stage.faults.freeze_node)
 
 
-def _no_acks_setting(lane: Promises) -> str | bool:
+def _no_acks_setting(lane: Capabilities) -> str | bool:
     return lane.broker != "kafka" and "RabbitMQ has no such setting: a replicated queue always waits for a majority"
 
 

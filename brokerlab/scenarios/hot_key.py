@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, big_enough
 from brokerlab.trials import figures
 from brokerlab.trials.expectation import Expect
@@ -45,7 +45,7 @@ def _run(stage: Stage, concurrency: int) -> bool:
 def one_at_a_time(stage: Stage) -> Outlook:
     sure = _run(stage, 1)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.ordered:
             bounds = {"hot_share_by_then": (0.5, None)} if sure else {}
             return Expect("the keys that share its shard wait in line with it", measures=bounds)
@@ -58,7 +58,7 @@ def one_at_a_time(stage: Stage) -> Outlook:
 def key_parallel(stage: Stage) -> Outlook:
     sure = _run(stage, 16) and len(stage.events) <= 1000  # beyond that the hot key fills the prefetch
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.ordered:
             bounds = {"hot_share_by_then": (None, 0.5)} if sure else {}
             return Expect("other keys go past it, and only the hot key waits for itself", measures=bounds)

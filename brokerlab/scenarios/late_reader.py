@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -44,7 +44,7 @@ def from_start(stage: Stage) -> Outlook:
     stage.add_group("analytics")
     _end(stage, half)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replays:
             return allowing_for_order(lane, "a log keeps its events, and each group has its own position")
         because = "a queue gets only what is sent after it is bound"
@@ -60,7 +60,7 @@ def from_end(stage: Stage) -> Outlook:
     stage.add_group("analytics", "end")
     _end(stage, half, silence=5, rate=max(1, half / 4))
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replay == "from the start":
             because = "a share group's end is wherever a partition stands at its first fetch"
             return allowing_for_order(lane, because, must=["analytics.missed"])

@@ -1,6 +1,6 @@
 """Order within a key, when several consumers share the work."""
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import closely_followed, overtaking
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -23,7 +23,7 @@ def _race(stage: Stage, *, wrong_key: bool) -> bool:
 def keyed(stage: Stage) -> Outlook:
     sure = _race(stage, wrong_key=False)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.ordered:
             return Expect("a key stays on one shard, which one consumer owns")
         if lane.replays:

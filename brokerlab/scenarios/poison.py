@@ -1,7 +1,7 @@
 """An event that no handler can get through."""
 
-from brokerlab.consumers.policies import Retry
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.consumers.core.policies import Retry
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, closely_followed, overtaking
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -22,7 +22,7 @@ def no_dead_letter(stage: Stage) -> Outlook:
     stage.drain()
     stage.measure("poison_attempts", stage.view.groups["shipping"].failures[poison])
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.commits_positions:
             return Expect("a log cannot commit past an event, so its whole shard waits", must=["waiting"])
         if lane.counts_deliveries:
@@ -76,7 +76,7 @@ def kills_process(stage: Stage) -> Outlook:
         stage.drain()
     stage.measure("crashes", crashes)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.counts_deliveries:
             because = "the broker counts deliveries, so the event is tried alone and then set aside"
             return allowing_for_order(lane, because, exactly={"dead_lettered": 1}, may=["duplicated"])

@@ -1,6 +1,6 @@
 """Urgent events behind a backlog."""
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, big_enough
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -28,7 +28,7 @@ def urgent(stage: Stage) -> Outlook:
     stage.measure("overtaken_in_their_shard", overtaken)
     least = 1 if big_enough(stage, 100) else 0
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.replays:
             because = "a log is read in the order written, and has no priorities"
             return allowing_for_order(lane, because, measures={"overtaken_in_their_shard": (0, 0)})

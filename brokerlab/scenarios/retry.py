@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from brokerlab.consumers.policies import Retry
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.consumers.core.policies import Retry
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, closely_followed, overtaking
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.scenario import Outlook, Scenario
@@ -44,7 +44,7 @@ def in_place(stage: Stage) -> Outlook:
 def requeue(stage: Stage) -> Outlook:
     _, sure = _run(stage, retry=Retry(delay=_DELAY, jitter=0, unsafe_requeue=True), retry_topic=True)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         way = "a retry topic" if lane.commits_positions else "requeueing"
         return overtaking(sure, f"{way} frees the shard, so later events of the key go first")
 

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order
 from brokerlab.trials import figures
 from brokerlab.trials.expectation import Expect
@@ -54,7 +54,7 @@ def _route(
     total, wishes = len(stage.events), {group: len(wanted(plan, group)) for group in bindings}
     everything = total * len(bindings)
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         wire = sum(wishes.values()) if lane.routes or kind == "direct" else everything
         missed = {f"{group}.missed": total - count for group, count in wishes.items()}
         reason = routed if lane.routes else unrouted

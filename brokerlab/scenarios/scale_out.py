@@ -1,6 +1,6 @@
 """More workers, added during a backlog."""
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, big_enough
 from brokerlab.trials import figures
 from brokerlab.trials.expectation import Expect
@@ -40,7 +40,7 @@ def fourfold(stage: Stage) -> Outlook:
     stage.measure("idle_workers", 4 * few - busy)
     lasts = stage.params.seconds > 0 and big_enough(stage, round(40 * few / stage.params.seconds))
 
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.ordered:
             because = "the trial stops early, and until then workers beyond the number of shards stood idle"
             idle = max(0, 4 * few - shards)

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.scenarios._common import allowing_for_order, big_enough
 from brokerlab.trials import figures
 from brokerlab.trials.expectation import Expect
@@ -38,7 +38,7 @@ def _uneven(stage: Stage) -> dict[str, float]:
 
 
 def _outlook(because: str, in_hand: Any) -> Outlook:
-    def expect(lane: Promises) -> Expect:
+    def expect(lane: Capabilities) -> Expect:
         if lane.ordered:
             return Expect("a task is tied to its shard, so the worker with the most shards or tasks ends last")
         if lane.sharded:

@@ -15,7 +15,7 @@ from brokerlab.brokers.handheld import LocalBrokers
 from brokerlab.comparison import load_events
 from brokerlab.consumers.work import Handler, require_plain
 from brokerlab.errors import BrokerError, InputError
-from brokerlab.lanes.catalogue import promises_of
+from brokerlab.lanes.registry import capabilities_of
 from brokerlab.reports.words import inert
 from brokerlab.testing import findings
 from brokerlab.testing.stories import GROUP, scenario
@@ -57,7 +57,7 @@ class HandlerCheck:
     ) -> Any:
         """Returns the clean run's state. Each run has an empty current folder, for `reset` and `state` too."""
         __tracebackhide__ = True
-        promises, params = promises_of(lane), Params(customers=20).changed({"count": count})
+        promises, params = capabilities_of(lane), Params(customers=20).changed({"count": count})
         faults = [faults] if isinstance(faults, str) else list(dict.fromkeys(faults))
         if not faults or not set(faults) <= set(FAULTS):
             raise InputError(f"faults must be some of {', '.join(FAULTS)}")

@@ -48,7 +48,7 @@ class _Waiters:
             with contextlib.suppress(InvalidStateError):
                 future.set_exception(self.error)
 
-    def wait(self, link: "Link", start: Callable[[Callable[[Any], None]], object], seconds: float) -> Any:
+    def wait(self, connection: "Connection", start: Callable[[Callable[[Any], None]], object], seconds: float) -> Any:
         future: Future[Any] = Future()
 
         def answer(value: Any) -> None:
@@ -59,16 +59,16 @@ class _Waiters:
         try:
             if self.error:
                 raise self.error
-            link.soon(lambda: start(answer))
-            link.end_loan()
+            connection.soon(lambda: start(answer))
+            connection.end_loan()
             return future.result(seconds)
         except TimeoutError:
-            raise Unreachable(f"RabbitMQ at {link.host} did not answer in {seconds:.0f} s") from None
+            raise Unreachable(f"RabbitMQ at {connection.host} did not answer in {seconds:.0f} s") from None
         finally:
             self._futures.discard(future)
 
 
-class Link:
+class Connection:
     """One connection to one node. It does not reconnect: its owner opens another."""
 
     def __init__(self, address: AmqpAddress, node: int, seconds: float) -> None:
@@ -218,8 +218,8 @@ class Link:
 class Channel:
     """Blocking calls for any thread but the connection's own. `raw` is for callbacks and `soon` alone."""
 
-    def __init__(self, link: Link, raw: Any, siblings: "set[Channel]") -> None:
-        self.link, self.raw = link, raw
+    def __init__(self, connection: Connection, raw: Any, siblings: "set[Channel]") -> None:
+        self.connection, self.raw = connection, raw
         self.waiters = _Waiters()
         self._siblings = siblings
         self._confirm: Callable[[Any], None] | None = None
@@ -253,7 +253,7 @@ class Channel:
     def publish(self, exchange: str, routing_key: str, body: bytes, properties: Any) -> bool:
         """Send one message and wait for its confirm. False means that no queue took it."""
         if self._confirm is None:
-            self.link.soon(lambda: self.raw.add_on_return_callback(self._on_returned))
+            self.connection.soon(lambda: self.raw.add_on_return_callback(self._on_returned))
             self.call("confirm_delivery", lambda frame: self._confirm and self._confirm(frame))
 
         def start(answer: Callable[[Any], None]) -> None:
@@ -261,27 +261,27 @@ class Channel:
             self.raw.basic_publish(exchange, routing_key, body, properties, mandatory=True)
 
         if not isinstance(self._wait(start).method, Basic.Ack):
-            raise Unreachable(f"RabbitMQ at {self.link.host} could not store a message")
+            raise Unreachable(f"RabbitMQ at {self.connection.host} could not store a message")
         return not self._returned
 
     def close(self) -> None:
         """Close without cancelling. Whatever is not acknowledged returns to its queue, in order."""
-        self.link.soon(self.raw.close)
+        self.connection.soon(self.raw.close)
         with contextlib.suppress(BrokerError):  # the close itself ends this wait
-            self.waiters.wait(self.link, lambda _: None, 3.0)
+            self.waiters.wait(self.connection, lambda _: None, 3.0)
 
     def _wait(self, start: Callable[[Callable[[Any], None]], object]) -> Any:
-        return self.waiters.wait(self.link, start, REQUEST_SECONDS)
+        return self.waiters.wait(self.connection, start, REQUEST_SECONDS)
 
     def _on_returned(self, *_: object) -> None:
         self._returned = True
 
     def _on_cancelled(self, _: object) -> None:
-        self.waiters.fail(Unreachable(f"RabbitMQ at {self.link.host} lost or deleted a queue being read"))
+        self.waiters.fail(Unreachable(f"RabbitMQ at {self.connection.host} lost or deleted a queue being read"))
 
     def _on_closed(self, _: object, reason: BaseException) -> None:
         self._siblings.discard(self)
-        self.waiters.fail(_explain(self.link.host, reason))
+        self.waiters.fail(_explain(self.connection.host, reason))
 
 
 def _explain(host: str, reason: BaseException) -> BrokerError:

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from brokerlab.errors import Unreachable
-from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Link, Refused
+from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Connection, Refused
 
 OFFSET_HEADER = "x-stream-offset"
 _EMPTY_AFTER_SECONDS = 0.5
 _PREFETCH = 200
 
 
-def end_offsets(link: Link, streams: Sequence[str]) -> list[int]:
+def end_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
     """The offset that each stream's next message will get.
 
     AMQP cannot ask, and a stream's message count lags by seconds. So this reads each stream's last chunk,
@@ -30,7 +30,7 @@ def end_offsets(link: Link, streams: Sequence[str]) -> list[int]:
     with ExitStack() as stack:
 
         def listen(index: int) -> Channel:
-            return stack.enter_context(_subscribe(link, streams[index], "last", 2**16 - 1, partial(note, index)))
+            return stack.enter_context(_subscribe(connection, streams[index], "last", 2**16 - 1, partial(note, index)))
 
         channels = [listen(index) for index in range(len(streams))]
         started = time.monotonic()
@@ -49,12 +49,14 @@ def end_offsets(link: Link, streams: Sequence[str]) -> list[int]:
     return ends
 
 
-def read(link: Link, stream: str, start: int | datetime, end: int) -> Generator[tuple[int, Any, bytes], None, None]:
+def read(
+    connection: Connection, stream: str, start: int | datetime, end: int
+) -> Generator[tuple[int, Any, bytes], None, None]:
     """Each message's offset, properties and body, up to `end`. A time may start early, by a chunk."""
     if not end or (isinstance(start, int) and start >= end):
         return
     arrivals: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-    with _subscribe(link, stream, start, _PREFETCH, lambda *message: arrivals.put(message)) as channel:
+    with _subscribe(connection, stream, start, _PREFETCH, lambda *message: arrivals.put(message)) as channel:
         offset = -1
         while offset + 1 < end:
             try:
@@ -69,11 +71,13 @@ def read(link: Link, stream: str, start: int | datetime, end: int) -> Generator[
                 yield offset, properties, body
 
 
-def _subscribe(link: Link, stream: str, start: object, prefetch: int, arrive: Callable[..., None]) -> Channel:
+def _subscribe(
+    connection: Connection, stream: str, start: object, prefetch: int, arrive: Callable[..., None]
+) -> Channel:
     """A node that has just started refuses until its replica of the stream runs."""
     deadline = time.monotonic() + REQUEST_SECONDS
     while True:
-        channel = link.channel()
+        channel = connection.channel()
         try:
             channel.call("basic_qos", prefetch_count=prefetch)
             channel.call("basic_consume", stream, arrive, arguments={OFFSET_HEADER: start})
@@ -87,4 +91,4 @@ def _subscribe(link: Link, stream: str, start: object, prefetch: int, arrive: Ca
 
 def _grant(channel: Channel, tag: int) -> None:
     if tag % (_PREFETCH // 2) == 0:
-        channel.link.soon(lambda: channel.raw.basic_ack(tag, multiple=True))
+        channel.connection.soon(lambda: channel.raw.basic_ack(tag, multiple=True))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from brokerlab.errors import BrokerError, Undecodable
-from brokerlab.lanes.topic import Topic
+from brokerlab.topic import Topic
 from brokerlab.transport.record import Record
 from brokerlab.trials.crew import Crew
 from brokerlab.trials.history import digest

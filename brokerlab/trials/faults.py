@@ -5,9 +5,9 @@ import signal
 
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.brokers.rabbitmq import RabbitCluster
-from brokerlab.lanes.kafka import KafkaLane
-from brokerlab.lanes.rabbitmq import RabbitLane
-from brokerlab.lanes.topic import Topic
+from brokerlab.lanes.kafka.lane import KafkaLane
+from brokerlab.lanes.rabbitmq.lane import RabbitLane
+from brokerlab.topic import Topic
 from brokerlab.trials.crew import Crew, Inconclusive, Worker
 from brokerlab.trials.kill_points import CUT
 

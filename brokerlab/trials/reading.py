@@ -13,11 +13,10 @@ from contextlib import contextmanager
 
 from filelock import FileLock
 
-from brokerlab.consumers.claims import Member
-from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure, Message
+from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure, Member, Message
 from brokerlab.consumers.inbox import Inbox
-from brokerlab.lanes.topic import Topic
 from brokerlab.producers.contract import Sender, SendError, send_all
+from brokerlab.topic import Topic
 from brokerlab.transport.record import Record
 from brokerlab.trials.handlers import load_handler
 from brokerlab.trials.history import Recorder, digest

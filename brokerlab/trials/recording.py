@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement, Source
+from brokerlab.consumers.contract import Delivery, Settlement, Source, SourceListener
 from brokerlab.trials.history import Recorder
 
 
@@ -20,15 +20,17 @@ class RecordedSource:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
 
-    def open(self, release: Release) -> None:
+    def open(self, listener: SourceListener) -> None:
         def recorded_release(feeds: Any) -> None:
-            release(feeds)
+            listener.release(feeds)
             self._flush()
             if dropped := {each for each in self._held if each.feed in feeds}:
                 self._held -= dropped
                 self._record("released", ids=[each.id for each in dropped])
 
-        self._source.open(recorded_release)
+        recorded = SourceListener()
+        recorded.release = recorded_release  # type: ignore[method-assign]
+        self._source.open(recorded)
         self._shards = self._source.shards()
         self._record("ready", shards=None if self._shards is None else sorted(self._shards))
 

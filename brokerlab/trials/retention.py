@@ -2,8 +2,8 @@
 
 from itertools import takewhile
 
-from brokerlab.lanes.kafka import KafkaLane
-from brokerlab.lanes.topic import Topic
+from brokerlab.lanes.kafka.lane import KafkaLane
+from brokerlab.topic import Topic
 from brokerlab.trials.crew import Crew
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from brokerlab.consumers.policies import Commit, Retry
-from brokerlab.lanes.topic import Topic
+from brokerlab.consumers.core.policies import Commit, Retry
 from brokerlab.schemas.orders import order_codec
+from brokerlab.topic import Topic
 from brokerlab.trials.history import FILE_NAME, Recorder
 from brokerlab.workloads.event import Event
 from brokerlab.workloads.files import EventFile

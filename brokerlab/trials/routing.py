@@ -9,11 +9,11 @@ from collections.abc import Mapping
 
 from confluent_kafka import murmur2
 
-from brokerlab.lanes.catalogue import promises_of
-from brokerlab.lanes.rabbitmq import RabbitLane
-from brokerlab.lanes.topic import Topic
+from brokerlab.lanes.rabbitmq.lane import RabbitLane
+from brokerlab.lanes.registry import capabilities_of
 from brokerlab.producers.contract import Done, Limits, Sender
 from brokerlab.producers.rabbitmq import RabbitSender
+from brokerlab.topic import Topic
 from brokerlab.transport.record import Record
 from brokerlab.trials.roles import Routing, Venue
 
@@ -32,7 +32,7 @@ def wanted(routing: Routing, group: str) -> set[str]:
 
 
 def has_own_topics(venue: Venue, routing: Routing) -> bool:
-    return promises_of(venue.lane).routes or routing.kind == "direct"
+    return capabilities_of(venue.lane).routes or routing.kind == "direct"
 
 
 def bind(main: Topic, own: Topic, routing: Routing, group: str) -> None:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import Promises
-from brokerlab.lanes.topic import check_name
+from brokerlab.lanes.registry import Capabilities
+from brokerlab.topic import check_name
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.params import Params
 from brokerlab.trials.stage import Stage
 
-Outlook = Expect | Callable[[Promises], Expect]
+Outlook = Expect | Callable[[Capabilities], Expect]
 """What should have happened: on every lane, or as a function of what the lane promises."""
 Story = Callable[[Stage], Outlook]
-Exemption = Callable[[Promises], str | bool]
+Exemption = Callable[[Capabilities], str | bool]
 """Gives the reason why a lane has no counterpart of what is tested, or False."""
 
 

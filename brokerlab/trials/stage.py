@@ -10,13 +10,13 @@ from typing import Any
 
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.brokers.processes import Child
-from brokerlab.consumers.claims import Member
-from brokerlab.lanes.catalogue import promises_of
+from brokerlab.consumers.contract import Member
+from brokerlab.lanes.registry import capabilities_of
 from brokerlab.lanes.start import Start
-from brokerlab.lanes.topic import Topic
 from brokerlab.operations.pool import Pool
 from brokerlab.operations.sizing import Sizing
 from brokerlab.schemas.documents import DocumentCodec
+from brokerlab.topic import Topic
 from brokerlab.trials import retention, routing
 from brokerlab.trials.crew import Crew, Inconclusive, Worker
 from brokerlab.trials.draining import audit, drained, proof
@@ -40,7 +40,7 @@ class Stage:
         self.faults = Faults(crew, cluster)
         self.wait, self.pause, self.now = crew.wait, crew.pause, crew.record.now
         self.groups: list[str] = []
-        self._venue, self._crew, self._lane, self._cluster = venue, crew, promises_of(venue.lane), cluster
+        self._venue, self._crew, self._lane, self._cluster = venue, crew, capabilities_of(venue.lane), cluster
         self._topology = Topology()
         self._topics: dict[str | None, Topic] = {}  # None is the main one; the rest are beside it, by name
         self._writer = Writer()

@@ -6,9 +6,9 @@ from typing import Any, cast
 
 from brokerlab.consumers.contract import Message
 from brokerlab.consumers.inbox import Inbox
-from brokerlab.lanes.topic import Topic
 from brokerlab.operations.scheduling import Schedule, Scheduler, fan_out
 from brokerlab.producers.producer import Producer
+from brokerlab.topic import Topic
 from brokerlab.trials.history import Recorder, digest
 from brokerlab.trials.kill_points import strike
 from brokerlab.trials.reading import open_effects

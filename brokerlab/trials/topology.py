@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from brokerlab.lanes.catalogue import Promises
-from brokerlab.lanes.rabbitmq import RabbitLane
-from brokerlab.lanes.topic import Topic
+from brokerlab.lanes.rabbitmq.lane import RabbitLane
+from brokerlab.lanes.registry import Capabilities
+from brokerlab.topic import Topic
 from brokerlab.transport.addresses import KafkaAddress
 
 SESSION_SECONDS = 6
@@ -32,7 +32,7 @@ class Topology:
     hasty: bool = True
     """Notice a dead or hung peer sooner than the library's defaults would."""
 
-    def options(self, lane: Promises, shards: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    def options(self, lane: Capabilities, shards: int, given: Mapping[str, Any]) -> dict[str, Any]:
         """Keywords for Topic."""
         if lane.broker == "kafka":
             own = KafkaAddress.parse(given["kafka"]).settings
@@ -61,7 +61,7 @@ class Topology:
         """Retention removes whole segments, and never the last."""
         return {"x-max-age": f"{self.ttl}s", "x-stream-max-segment-size-bytes": 2000} if self.ttl else {}
 
-    def _queue(self, lane: Promises, shards: int) -> dict[str, Any]:
+    def _queue(self, lane: Capabilities, shards: int) -> dict[str, Any]:
         arguments: dict[str, Any] = {}
         if not self.dead_letters:
             arguments |= dict.fromkeys(["x-dead-letter-exchange", "x-dead-letter-strategy", "x-delivery-limit"])

@@ -12,8 +12,8 @@ from typing import Any
 
 from confluent_kafka import Consumer, Producer
 
-from brokerlab.lanes.kafka import KafkaLane
-from brokerlab.lanes.rabbitmq import RabbitLane
+from brokerlab.lanes.kafka.lane import KafkaLane
+from brokerlab.lanes.rabbitmq.lane import RabbitLane
 from brokerlab.transport.kafka import identify, open_client
 from brokerlab.trials.history import Recorder
 from brokerlab.trials.kill_points import strike
@@ -76,11 +76,11 @@ def _copy_in_kafka(source: KafkaLane, target: str, group: str, steps: _Steps) ->
 
 def _copy_in_rabbitmq(source: RabbitLane, target: RabbitLane, group: str, steps: _Steps) -> None:
     arrivals: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-    with closing(source), source.admin.link.channel() as channel:
+    with closing(source), source.admin.connection.channel() as channel:
 
         def copy(shard: int, _: object, method: Any, properties: Any, body: bytes) -> None:
-            channel.link.soon(lambda: channel.raw.basic_publish(target.exchange(shard), "", body, properties))
-            channel.link.soon(lambda: channel.raw.basic_ack(method.delivery_tag))
+            channel.connection.soon(lambda: channel.raw.basic_publish(target.exchange(shard), "", body, properties))
+            channel.connection.soon(lambda: channel.raw.basic_ack(method.delivery_tag))
             steps.wrote(properties.message_id, channel.barrier)
 
         channel.call("tx_select")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.errors import BrokerError, BrokerlabError
-from brokerlab.lanes.catalogue import Promises
+from brokerlab.lanes.registry import Capabilities
 from brokerlab.trials.crew import Crew, Inconclusive
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.history import FORMAT
@@ -45,7 +45,7 @@ class Run:
 @dataclass(frozen=True)
 class Trial:
     variant: Variant
-    lane: Promises
+    lane: Capabilities
     params: Params
 
     @property

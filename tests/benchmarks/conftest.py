@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 from brokerlab.brokers import local
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 from brokerlab.measuring.client import GROUP, Target
 from brokerlab.measuring.course import Course
 from brokerlab.measuring.plan import Shape

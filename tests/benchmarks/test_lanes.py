@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from support import in_key_order, lanes, peak_memory, send
 
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 from brokerlab.measuring.client import Client
 from brokerlab.measuring.load import Load
 

@@ -9,7 +9,7 @@ import pytest
 from support import ALL_LANES, ROOT, cli
 
 from brokerlab.comparison import DEFAULT_LANES
-from brokerlab.lanes.kafka_admin import KafkaAdmin
+from brokerlab.lanes.kafka.admin import KafkaAdmin
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.trials.expectation import FATES
 

@@ -7,7 +7,7 @@ import re
 import pytest
 from support import ROOT, cli
 
-from brokerlab.lanes.kafka_admin import KafkaAdmin
+from brokerlab.lanes.kafka.admin import KafkaAdmin
 from brokerlab.scenarios._catalogue import catalogue
 from brokerlab.transport.addresses import KafkaAddress
 

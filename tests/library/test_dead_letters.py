@@ -62,7 +62,8 @@ def test_a_redrive_that_is_killed_halfway_loses_nothing(topic, addresses):
     script = f"""
 import os, signal
 from brokerlab import Topic
-from brokerlab.lanes import kafka, rabbitmq
+from brokerlab.lanes.kafka import lane as kafka
+from brokerlab.lanes.rabbitmq import lane as rabbitmq
 def dying(send, calls=[]):
     def send_then_die(sender, records):
         calls.append(1)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from support import ALL_LANES, KIP_848, ORDERED, QUICK_SESSION, Processes, in_key_order, lanes, owed, send, until
 
-from brokerlab.lanes.catalogue import LANES
+from brokerlab.lanes.registry import LANES
 
 PROTOCOLS = [(name, QUICK_SESSION) for name in ORDERED] + [("kafka", KIP_848)]
 

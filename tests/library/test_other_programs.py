@@ -49,7 +49,7 @@ def test_a_foreign_kafka_event_is_known_by_its_position(topic, addresses):
 @lanes(*RABBIT)
 def test_a_foreign_amqp_event_is_known_by_its_message_id_or_its_position(topic):
     topic.create()
-    with topic.lane.admin.link.channel() as channel:
+    with topic.lane.admin.connection.channel() as channel:
         channel.publish(topic.lane.exchange(0), "", b"1", BasicProperties(message_id="theirs"))
         channel.publish(topic.lane.exchange(0), "", b"2", BasicProperties())
     got = []

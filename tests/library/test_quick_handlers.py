@@ -13,7 +13,7 @@ MANY = 6000
 @lanes("rabbitmq-classic", "rabbitmq-quorum")
 def test_the_prefetch_rises_for_a_quick_handler_and_falls_for_a_slow_one_with_nothing_sent_twice(topic, monkeypatch):
     for name in ("_QUICK_RATE", "_SLOW_RATE"):  # any progress is quick, so that the machine's speed does not matter
-        monkeypatch.setattr(f"brokerlab.consumers.rabbitmq.{name}", 1)
+        monkeypatch.setattr(f"brokerlab.consumers.rabbitmq.queues.{name}", 1)
     send(topic, range(MANY))
     handled, seen = [], []
 

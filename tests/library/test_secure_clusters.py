@@ -15,7 +15,7 @@ from support import BROKERLAB, cli, json_lines, until
 
 from brokerlab.brokers import local
 from brokerlab.brokers.ports import Ports
-from brokerlab.lanes.kafka_admin import KafkaAdmin
+from brokerlab.lanes.kafka.admin import KafkaAdmin
 from brokerlab.transport.addresses import KafkaAddress
 
 PASSWORD = "s3cr3t/p@ss,w0rd"

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import ALL_LANES, ORDERED, QUEUES, cli, lanes, numbers, running, send, take, until
 
 from brokerlab import DoNotRetry, InputError, Retry
-from brokerlab.consumers import checkpoints
+from brokerlab.consumers.rabbitmq import checkpoints
 from brokerlab.operations.metrics import Metrics
 from brokerlab.operations.reporting import report
 from brokerlab.operations.watching import Watcher
@@ -80,7 +80,7 @@ def test_every_member_is_counted_even_with_no_shard_of_its_own(topic, lane):
 def test_a_quiet_shard_shows_however_much_the_others_have_posted(topic):
     send(topic, range(30))
     take(topic, 30)
-    with topic.lane.admin.link.channel() as channel:
+    with topic.lane.admin.connection.channel() as channel:
         for _ in range(200):
             checkpoints.post(channel, topic.lane.name("g", "positions"), 0, 0)
     (busy, quiet), ends = topic.observe("g")[1], topic.lane.end_offsets()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from brokerlab import Retry
 from brokerlab.consumers.contract import Delivery
-from brokerlab.consumers.progress import Progress
+from brokerlab.consumers.core.offsets import OffsetTracker
 from brokerlab.consumers.window import Window
 
 logs = st.lists(st.integers(0, 80), unique=True, min_size=1).map(sorted)
@@ -17,7 +17,7 @@ logs = st.lists(st.integers(0, 80), unique=True, min_size=1).map(sorted)
 def test_across_owners_the_position_never_passes_an_open_event_and_none_repeats(log, data):
     done, stored = set(), (0, "")
     for _ in range(4):
-        progress = Progress(*stored)
+        progress = OffsetTracker(*stored)
         unread = [offset for offset in log if offset >= stored[0]]
         read = unread[: data.draw(st.integers(0, len(unread)))]
         given_out = [offset for offset in read if progress.deliver(offset)]
@@ -32,23 +32,23 @@ def test_across_owners_the_position_never_passes_an_open_event_and_none_repeats(
 
 
 def test_an_owed_event_that_retention_removed_does_not_hold_the_position():
-    first = Progress(0)
+    first = OffsetTracker(0)
     for offset in range(3):
         first.deliver(offset)
     first.settle([1, 2])
-    second = Progress(*first.checkpoint())
+    second = OffsetTracker(*first.checkpoint())
     assert not second.deliver(2)
     assert second.checkpoint() == (3, "")
 
 
 def test_a_note_is_ignored_after_the_log_is_cut_back_or_the_position_moved():
-    first = Progress(5)
+    first = OffsetTracker(5)
     first.deliver(5), first.deliver(6), first.settle([6])
     position, note = first.checkpoint()
-    cut = Progress(position, note)
+    cut = OffsetTracker(position, note)
     assert all(cut.deliver(offset) for offset in range(7))
-    assert Progress(6, note).deliver(6)
-    assert Progress(5, "brokerlab/1:garbage").deliver(6)
+    assert OffsetTracker(6, note).deliver(6)
+    assert OffsetTracker(5, "brokerlab/1:garbage").deliver(6)
 
 
 @given(
@@ -83,10 +83,10 @@ def test_the_window_keeps_each_key_in_order_and_apart(keys, most, mixed, data):
 
 @given(st.lists(st.lists(st.integers(0, 12), min_size=1, max_size=5), max_size=6), st.data())
 def test_delivering_a_run_at_once_is_the_same_as_one_by_one(runs, data):
-    earlier = Progress(0)
+    earlier = OffsetTracker(0)
     earlier.deliver_all([0, 1, 2, 3, 4])
     earlier.settle(data.draw(st.sets(st.integers(0, 4))))
-    quick, slow = Progress(*earlier.checkpoint()), Progress(*earlier.checkpoint())
+    quick, slow = OffsetTracker(*earlier.checkpoint()), OffsetTracker(*earlier.checkpoint())
     for run in runs:
         offsets = list(range(run[0], run[0] + len(run))) if data.draw(st.booleans()) else run
         fresh = [True] * len(offsets) if quick.deliver_all(offsets) else [quick.deliver(each) for each in offsets]

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Sequence
 
-from brokerlab.consumers.amqp_source import AmqpSource
-from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Delivery, Settlement
-from brokerlab.consumers.subscription import Subscription
+from brokerlab.consumers.rabbitmq.claims import Claims
+from brokerlab.consumers.rabbitmq.source import AmqpSource
+from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import Link
+from brokerlab.transport.amqp import Connection
 
 QUICK_PREFETCH = 2000
 _QUICK_RATE, _SLOW_RATE, _GAUGE_SECONDS = 2000, 500, 0.02
@@ -29,9 +29,9 @@ class QueueSource(AmqpSource):
         return None
 
     def _join(self) -> None:
-        assert self._link
+        assert self._connection
         if self._claims:
-            self._claims.listen(self._link)
+            self._claims.listen(self._connection)
         for shard in range(len(self._queues)):
             self._attach(shard)
         if self._claims:
@@ -44,17 +44,17 @@ class QueueSource(AmqpSource):
     def _tend(self) -> None:
         if self._claims and (lost := self._claims.outranked()):
             held = {each for each in self._subscriptions if each.shard in lost and len(each)}
-            self._release(held)
+            self._listener.release(held)
             for subscription in held:
                 self._unsubscribe(subscription)
                 self._attach(subscription.shard)
 
-    def _drained(self, link: Link) -> bool:
-        with link.channel() as channel:
+    def _drained(self, connection: Connection) -> bool:
+        with connection.channel() as channel:
             return not any(channel.call("queue_declare", q, passive=True).message_count for q in self._queues)
 
 
-class GearedSource(QueueSource):
+class AdaptivePrefetchSource(QueueSource):
     """Competes on one queue. A small prefetch shares slow work fairly, and would starve a quick handler.
 
     So the prefetch rises while the handler is quick, and falls again when it is slow.

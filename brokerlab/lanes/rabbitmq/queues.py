@@ -8,12 +8,12 @@ from typing import Any
 
 from pika import BasicProperties
 
-from brokerlab.consumers.contract import Delivery, Source, Strikes
-from brokerlab.consumers.rabbitmq import GearedSource, QueueSource
+from brokerlab.consumers.contract import CrashCounter, Delivery, Source
+from brokerlab.consumers.rabbitmq.queues import AdaptivePrefetchSource, QueueSource
 from brokerlab.errors import InputError, Unreachable
-from brokerlab.lanes.contract import Appetite, ShardView
-from brokerlab.lanes.rabbitmq import QUORUM, SINGLE_ACTIVE, RabbitLane, record_of
-from brokerlab.lanes.rabbitmq_admin import RabbitAdmin
+from brokerlab.lanes.contract import ShardView, SourceOptions
+from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
+from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, RabbitLane, record_of
 from brokerlab.lanes.start import Start
 from brokerlab.transport.amqp import REQUEST_SECONDS
 from brokerlab.transport.amqp_messages import PERSISTENT
@@ -54,12 +54,12 @@ class ClassicLane(RabbitLane):
     def rewind(self, group: str, start: Start) -> None:
         raise InputError(f"rabbitmq-{self.kind} cannot be rewound: a queue does not keep what was acknowledged")
 
-    def source(self, group: str, appetite: Appetite) -> Source:
-        prefetch = appetite.prefetch or max(64, 4 * appetite.at_once)
-        if not (appetite.prefetch or appetite.automatic or SINGLE_ACTIVE.keys() & self.setup.storage.keys()):
-            return GearedSource(self.address, self.queue(group, 0), min(prefetch, MAX_PREFETCH))
+    def source(self, group: str, options: SourceOptions) -> Source:
+        prefetch = options.prefetch or max(64, 4 * options.at_once)
+        if not (options.prefetch or options.automatic or SINGLE_ACTIVE.keys() & self.setup.storage.keys()):
+            return AdaptivePrefetchSource(self.address, self.queue(group, 0), min(prefetch, MAX_PREFETCH))
         return QueueSource(
-            self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None, automatic=appetite.automatic
+            self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None, automatic=options.automatic
         )
 
     def backlog(self, group: str) -> int:
@@ -88,8 +88,8 @@ class QuorumLane(ClassicLane):
         }
         return super()._arguments(group) | QUORUM | safe
 
-    def strikes(self, group: str) -> Strikes:
-        return _QueueStrikes(RabbitAdmin(self.address), self.name(group, "strikes"))
+    def crash_counter(self, group: str) -> CrashCounter:
+        return _QueueCrashCounter(RabbitAdmin(self.address), self.name(group, "strikes"))
 
 
 class KeyedLane(QuorumLane):
@@ -108,15 +108,15 @@ class KeyedLane(QuorumLane):
         views = [replace(each, consumers=min(1, each.consumers or 0)) for each in super().observe(group)[1]]
         return self._members(group), views
 
-    def source(self, group: str, appetite: Appetite) -> Source:
+    def source(self, group: str, options: SourceOptions) -> Source:
         queues = list(self._queues([group], self.shard_count()))
-        claims = self._claims(group, len(queues), appetite.member)
+        claims = self._claims(group, len(queues), options.member)
         return QueueSource(
             self.address,
             queues,
-            min(appetite.prefetch or KEYED_PREFETCH, MAX_PREFETCH),
+            min(options.prefetch or KEYED_PREFETCH, MAX_PREFETCH),
             claims,
-            automatic=appetite.automatic,
+            automatic=options.automatic,
         )
 
 
@@ -125,7 +125,7 @@ def drain_queue(admin: RabbitAdmin, name: str, count: int) -> Iterator[Record]:
     if not count:
         return
     arrivals: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-    with admin.link.channel() as channel:
+    with admin.connection.channel() as channel:
         channel.call("basic_consume", name, lambda *message: arrivals.put(message[2:]), auto_ack=True)
         for _ in range(count):
             try:
@@ -134,7 +134,7 @@ def drain_queue(admin: RabbitAdmin, name: str, count: int) -> Iterator[Record]:
                 raise Unreachable(f"the queue {name} did not give up all of its {count} events") from None
 
 
-class _QueueStrikes:
+class _QueueCrashCounter:
     """Keeps an event's count as the length of a short-lived queue named after it."""
 
     def __init__(self, admin: RabbitAdmin, prefix: str) -> None:
@@ -146,7 +146,7 @@ class _QueueStrikes:
 
     def add(self, delivery: Delivery) -> int:
         arguments = {"x-queue-type": "classic", "x-expires": 24 * 3600 * 1000}
-        with self._admin.link.channel() as channel:
+        with self._admin.connection.channel() as channel:
             found = channel.call("queue_declare", self._name(delivery), durable=True, arguments=arguments)
             channel.publish("", self._name(delivery), b"", BasicProperties(delivery_mode=PERSISTENT))
         return int(found.message_count)

@@ -15,7 +15,7 @@ from pika import BasicProperties
 
 from brokerlab.errors import BrokerError, Unreachable
 from brokerlab.transport import streams
-from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Link
+from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Connection
 from brokerlab.transport.amqp_messages import PERSISTENT
 
 FORMAT = 1
@@ -58,7 +58,7 @@ def write(channel: Channel, name: str, checkpoint: Checkpoint) -> None:
 
 def show(channel: Channel, stream: str, shard: int, offset: int) -> None:
     """Only a shard's owner sees its checkpoint, so it posts a copy for onlookers, without waiting for a confirm."""
-    channel.link.soon(lambda: channel.raw.basic_publish("", stream, _copy(shard, offset), BasicProperties()))
+    channel.connection.soon(lambda: channel.raw.basic_publish("", stream, _copy(shard, offset), BasicProperties()))
 
 
 def post(channel: Channel, stream: str, shard: int, offset: int) -> None:
@@ -70,27 +70,27 @@ def _copy(shard: int, offset: int) -> bytes:
     return json.dumps({"format": FORMAT, "shard": shard, "offset": offset}).encode()
 
 
-def read_shown(link: Link, stream: str, shards: int) -> list[int] | None:
+def read_shown(connection: Connection, stream: str, shards: int) -> list[int] | None:
     """Each shard's latest copy, or None if one has none. It reads back only as far as it must."""
-    (end,) = streams.end_offsets(link, [stream])
+    (end,) = streams.end_offsets(connection, [stream])
     latest: dict[int, int] = {}
     span = 4 * shards
     while not latest.keys() >= set(range(shards)):
         if not end:
             return None
         start = max(0, end - span)
-        copies = (json.loads(body) for _, _, body in streams.read(link, stream, start, end))
+        copies = (json.loads(body) for _, _, body in streams.read(connection, stream, start, end))
         latest = {copy["shard"]: copy["offset"] for copy in copies} | latest
         end, span = start, 4 * span
     return [latest[shard] for shard in range(shards)]
 
 
-def read_stopped(link: Link, name: str, members: Callable[[], int]) -> Checkpoint | None:
+def read_stopped(connection: Connection, name: str, members: Callable[[], int]) -> Checkpoint | None:
     """The position of a stopped group, or None if it is running.
 
     It takes the queue for a moment, as a member would, so it is not for onlookers.
     """
-    with link.channel() as channel:
+    with connection.channel() as channel:
         if channel.call("queue_declare", name, passive=True).consumer_count:
             return None
         bodies: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
@@ -106,7 +106,7 @@ def read_stopped(link: Link, name: str, members: Callable[[], int]) -> Checkpoin
                     return None
                 continue
             if (found := Checkpoint.parse(body)).nonce == probe.nonce:
-                link.soon(lambda tag=tag: channel.raw.basic_ack(tag))  # type: ignore[misc]
+                connection.soon(lambda tag=tag: channel.raw.basic_ack(tag))  # type: ignore[misc]
                 return best
             best = max(best, found)
         raise Unreachable(f"the checkpoint queue {name} did not answer")

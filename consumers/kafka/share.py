@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from confluent_kafka import AcknowledgeType, KafkaException, ShareConsumer
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement
-from brokerlab.consumers.kafka import delivery_of
+from brokerlab.consumers.contract import Delivery, Settlement, SourceListener
+from brokerlab.consumers.kafka.source import delivery_of
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate
 
@@ -49,6 +49,7 @@ class ShareSource:
     """
 
     can_requeue = True
+    max_hold_seconds: float | None = 20.0
 
     def __init__(self, address: KafkaAddress, shares: list[Share], prefetch: int, *, automatic: bool) -> None:
         self._automatic = automatic
@@ -57,7 +58,10 @@ class ShareSource:
         self._members: dict[str, _Member] = {}
         self._settled = threading.Event()
 
-    def open(self, release: Release) -> None:
+    def set_holding(self, since: float | None) -> None:
+        self._holding_since = since
+
+    def open(self, listener: SourceListener) -> None:
         for share in self._shares:
             mode = "implicit" if self._automatic else "explicit"
             fixed = {"group.id": share.group_id, "share.acknowledgement.mode": mode}

@@ -8,7 +8,7 @@ from brokerlab.transport.addresses import Broker
 
 
 @dataclass(frozen=True)
-class Promises:
+class Capabilities:
     name: str
     broker: Broker
     implementation: str
@@ -43,30 +43,32 @@ class Promises:
 LANES = {
     lane.name: lane
     for lane in (
-        Promises("kafka", "kafka", "kafka:KafkaLane", ordered=True, replay="from anywhere", commits_positions=True),
-        Promises(
+        Capabilities(
+            "kafka", "kafka", "kafka.lane:KafkaLane", ordered=True, replay="from anywhere", commits_positions=True
+        ),
+        Capabilities(
             "kafka-share",
             "kafka",
-            "kafka_share:ShareLane",
+            "kafka.share:ShareLane",
             replay="from the start",
             counts_deliveries=True,
             tells_backlog=False,
         ),
-        Promises("rabbitmq-classic", "rabbitmq", "rabbitmq_queues:ClassicLane", replicated=False),
-        Promises("rabbitmq-quorum", "rabbitmq", "rabbitmq_queues:QuorumLane", counts_deliveries=True, syncs=True),
-        Promises(
+        Capabilities("rabbitmq-classic", "rabbitmq", "rabbitmq.queues:ClassicLane", replicated=False),
+        Capabilities("rabbitmq-quorum", "rabbitmq", "rabbitmq.queues:QuorumLane", counts_deliveries=True, syncs=True),
+        Capabilities(
             "rabbitmq-keyed",
             "rabbitmq",
-            "rabbitmq_queues:KeyedLane",
+            "rabbitmq.queues:KeyedLane",
             ordered=True,
             counts_deliveries=True,
             syncs=True,
             supplied="hashes keys to queues, and spreads the queues over consumers",
         ),
-        Promises(
+        Capabilities(
             "rabbitmq-stream",
             "rabbitmq",
-            "rabbitmq_stream:StreamLane",
+            "rabbitmq.stream:StreamLane",
             ordered=True,
             replay="from anywhere",
             commits_positions=True,
@@ -76,7 +78,7 @@ LANES = {
 }
 
 
-def promises_of(lane: str) -> Promises:
+def capabilities_of(lane: str) -> Capabilities:
     if lane not in LANES:
         raise InputError(f"unknown lane {lane!r}: choose from {', '.join(LANES)}")
     return LANES[lane]

@@ -12,8 +12,8 @@ from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement, by_feed
-from brokerlab.consumers.progress import Progress
+from brokerlab.consumers.contract import Delivery, Settlement, SourceListener, by_feed
+from brokerlab.consumers.core.offsets import OffsetTracker
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, ID_HEADER, REQUEST_SECONDS, identify, open_client, translate
@@ -55,7 +55,7 @@ def _deliveries(messages: Sequence[Any], offsets: Sequence[int], feed: Feed, top
 
 @dataclass
 class _Partition:
-    progress: Progress
+    progress: OffsetTracker
     committed: tuple[int, str] | None
     """What the broker is known to hold."""
     sent: tuple[int, str] | None
@@ -71,6 +71,7 @@ class KafkaSource:
     """Reads `topic` and the group's `redrive` topic. Range assignment gives their like partitions one owner."""
 
     can_requeue = False
+    max_hold_seconds: float | None = None
 
     def __init__(
         self, address: KafkaAddress, topic: str, redrive: str, group_id: str, prefetch: int, *, automatic: bool
@@ -85,8 +86,11 @@ class KafkaSource:
         self._joined_at: float | None = None
         self._client: Consumer | None = None
 
-    def open(self, release: Release) -> None:
-        self._release = release
+    def set_holding(self, since: float | None) -> None:
+        self._holding_since = since
+
+    def open(self, listener: SourceListener) -> None:
+        self._listener = listener
         defaults = {
             "auto.offset.reset": "earliest",
             "queued.max.messages.kbytes": 8192,
@@ -273,13 +277,15 @@ class KafkaSource:
             stored = assigned
         for each in stored:
             committed = (each.offset, each.metadata or "") if each.offset >= 0 else None
-            self._partitions[each.topic, each.partition] = _Partition(Progress(*committed or ()), committed, committed)
+            self._partitions[each.topic, each.partition] = _Partition(
+                OffsetTracker(*committed or ()), committed, committed
+            )
             self._gained.add((each.topic, each.partition))
         self._joined_at = time.monotonic()
 
     def _on_revoke(self, client: Consumer, revoked: list[TopicPartition], *, lost: bool = False) -> None:
         feeds = {(each.topic, each.partition) for each in revoked} & self._partitions.keys()
-        self._release(feeds)
+        self._listener.release(feeds)
         if not lost:
             self.commit(wait=True)
         for topic, shard in feeds:

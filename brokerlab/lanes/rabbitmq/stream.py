@@ -6,14 +6,14 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from brokerlab.consumers import checkpoints
-from brokerlab.consumers.checkpoints import Checkpoint
 from brokerlab.consumers.contract import Source
-from brokerlab.consumers.rabbitmq_stream import ShardNames, StreamSource
+from brokerlab.consumers.rabbitmq import checkpoints
+from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint
+from brokerlab.consumers.rabbitmq.stream import ShardNames, StreamSource
 from brokerlab.errors import BrokerError, InputError
-from brokerlab.lanes.contract import Appetite, ShardView
-from brokerlab.lanes.rabbitmq import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane, record_of
-from brokerlab.lanes.rabbitmq_queues import MAX_PREFETCH, drain_queue
+from brokerlab.lanes.contract import ShardView, SourceOptions
+from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane, record_of
+from brokerlab.lanes.rabbitmq.queues import MAX_PREFETCH, drain_queue
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.transport import streams
 from brokerlab.transport.amqp_messages import TIME_HEADER, sent_at
@@ -81,7 +81,7 @@ class StreamLane(RabbitLane):
         self.admin.ensure_queue(self._names(group, 0).shown, _SHORT_STREAM)
         for shard, names in enumerate(self._all_names(group)):
             if not self.admin.find("queue", names.checkpoints):
-                with self.admin.link.channel() as channel:
+                with self.admin.connection.channel() as channel:
                     checkpoints.post(channel, names.shown, shard, 0)
             self.admin.ensure_queue(names.checkpoints, _NEVER_DROPS)
             self.admin.ensure_queue(names.redrive, _NEVER_DROPS)
@@ -95,7 +95,7 @@ class StreamLane(RabbitLane):
             self._place(group, offsets, {shard: stored[shard].epoch + 1 for shard in offsets})
 
     def _place(self, group: str, offsets: Mapping[int, int], epochs: Mapping[int, int]) -> None:
-        with self.admin.link.channel() as channel:
+        with self.admin.connection.channel() as channel:
             for shard, offset in offsets.items():
                 names = self._names(group, shard)
                 checkpoints.write(channel, names.checkpoints, Checkpoint(epochs[shard], offset))
@@ -104,18 +104,18 @@ class StreamLane(RabbitLane):
     def _checkpoints(self, group: str) -> list[Checkpoint] | None:
         stored, members = [], partial(self._members, group)
         for names in self._all_names(group):
-            if (found := checkpoints.read_stopped(self.admin.link, names.checkpoints, members)) is None:
+            if (found := checkpoints.read_stopped(self.admin.connection, names.checkpoints, members)) is None:
                 return None
             stored.append(found)
         return stored
 
     def end_offsets(self) -> list[int]:
-        return streams.end_offsets(self.admin.link, [self.stream(shard) for shard in range(self.shard_count())])
+        return streams.end_offsets(self.admin.connection, [self.stream(shard) for shard in range(self.shard_count())])
 
     def first_offsets(self, ends: Sequence[int]) -> list[int]:
         firsts = []
         for shard, end in enumerate(ends):
-            with closing(streams.read(self.admin.link, self.stream(shard), 0, end)) as messages:
+            with closing(streams.read(self.admin.connection, self.stream(shard), 0, end)) as messages:
                 firsts.append(next(messages, (end,))[0])
         return firsts
 
@@ -132,15 +132,15 @@ class StreamLane(RabbitLane):
 
     def _offset_at(self, shard: int, time: datetime, end: int) -> int:
         seek = max(time.astimezone(UTC), datetime.fromtimestamp(0, UTC) + _CLOCK_MARGIN) - _CLOCK_MARGIN
-        with closing(streams.read(self.admin.link, self.stream(shard), seek, end)) as messages:
+        with closing(streams.read(self.admin.connection, self.stream(shard), seek, end)) as messages:
             return next((offset for offset, properties, _ in messages if not _before(properties, time)), end)
 
-    def source(self, group: str, appetite: Appetite) -> Source:
-        if appetite.automatic:
+    def source(self, group: str, options: SourceOptions) -> Source:
+        if options.automatic:
             raise InputError("a stream has no automatic acknowledgement")
         names = self._all_names(group)
-        prefetch = min(appetite.prefetch or max(1000, 4 * appetite.at_once), MAX_PREFETCH)
-        return StreamSource(self.address, self.topic, names, prefetch, self._claims(group, len(names), appetite.member))
+        prefetch = min(options.prefetch or max(1000, 4 * options.at_once), MAX_PREFETCH)
+        return StreamSource(self.address, self.topic, names, prefetch, self._claims(group, len(names), options.member))
 
     def has_group(self, group: str) -> bool:
         return bool(self.admin.find("exchange", self.name(group)))
@@ -153,10 +153,10 @@ class StreamLane(RabbitLane):
         """Redriven events count too. They wait in a queue, which does not tell their age."""
         names, views = self._all_names(group), []
         owners = [min(1, self.admin.call("queue_declare", e.checkpoints, passive=True).consumer_count) for e in names]
-        if (positions := checkpoints.read_shown(self.admin.link, names[0].shown, len(names))) is None:
+        if (positions := checkpoints.read_shown(self.admin.connection, names[0].shown, len(names))) is None:
             return self._members(group), [ShardView(consumers=each) for each in owners]
         for shard, owner, at, end in zip(names, owners, positions, self.end_offsets(), strict=True):
-            with closing(streams.read(self.admin.link, shard.stream, at, end)) as messages:
+            with closing(streams.read(self.admin.connection, shard.stream, at, end)) as messages:
                 first, properties, _ = next(messages, (end, None, b""))  # retention may have passed the position
             redriven = self.admin.call("queue_declare", shard.redrive, passive=True).message_count
             views.append(ShardView(end - first + redriven, owner, at, properties and sent_at(properties)))
@@ -166,12 +166,12 @@ class StreamLane(RabbitLane):
         stored = self._checkpoints(group)
         if stored is not None:
             return [each.offset for each in stored]
-        return checkpoints.read_shown(self.admin.link, self._names(group, 0).shown, self.shard_count())
+        return checkpoints.read_shown(self.admin.connection, self._names(group, 0).shown, self.shard_count())
 
     def retained(self) -> tuple[list[int], list[Record]]:
         ends = self.end_offsets()
         messages = (
-            each for n, end in enumerate(ends) for each in streams.read(self.admin.link, self.stream(n), 0, end)
+            each for n, end in enumerate(ends) for each in streams.read(self.admin.connection, self.stream(n), 0, end)
         )
         return self.first_offsets(ends), [record_of(properties, body) for _, properties, body in messages]
 
@@ -181,7 +181,7 @@ class StreamLane(RabbitLane):
             raise BrokerError(f"the group {group} is still running")
         positions = [each.offset for each in stored]
         for names, position, end in zip(self._all_names(group), positions, self.end_offsets(), strict=True):
-            for _, properties, body in streams.read(self.admin.link, names.stream, position, end):
+            for _, properties, body in streams.read(self.admin.connection, names.stream, position, end):
                 yield record_of(properties, body)
             yield from drain_queue(self.admin, names.redrive, self.admin.find("queue", names.redrive).message_count)
 

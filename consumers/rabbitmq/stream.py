@@ -5,16 +5,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from brokerlab.consumers import checkpoints
-from brokerlab.consumers.amqp_source import AmqpSource
-from brokerlab.consumers.checkpoints import Checkpoint
-from brokerlab.consumers.claims import Claims
 from brokerlab.consumers.contract import Delivery, Settlement, by_feed
-from brokerlab.consumers.progress import Progress
-from brokerlab.consumers.subscription import Subscription
+from brokerlab.consumers.core.offsets import OffsetTracker
+from brokerlab.consumers.rabbitmq import checkpoints
+from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint
+from brokerlab.consumers.rabbitmq.claims import Claims
+from brokerlab.consumers.rabbitmq.source import AmqpSource
+from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import Link
+from brokerlab.transport.amqp import Connection
 from brokerlab.transport.streams import OFFSET_HEADER, end_offsets
 
 COMMIT_SECONDS = 0.2
@@ -41,7 +41,7 @@ class _Shard:
     held: list[int] = field(default_factory=list)
     awaited: str | None = None
     written_at: float = 0.0
-    progress: Progress | None = None
+    progress: OffsetTracker | None = None
     """Set while this member owns the shard."""
     readers: list[Subscription] = field(default_factory=list)
 
@@ -72,7 +72,7 @@ class StreamSource(AmqpSource):
 
     def shards(self) -> frozenset[int]:
         owned = (number for number, shard in self._shards.items() if shard.progress is not None)
-        return frozenset(owned if self._link else ())
+        return frozenset(owned if self._connection else ())
 
     def close(self) -> None:
         self.commit(wait=True)
@@ -83,9 +83,9 @@ class StreamSource(AmqpSource):
         super().close()
 
     def _join(self) -> None:
-        assert self._link
+        assert self._connection
         self._shards = {}
-        self._claims.listen(self._link)
+        self._claims.listen(self._connection)
         for number, names in enumerate(self._names):
             self._stand_by(number)
             # Without a message in the queue, nobody would learn that they own the shard.
@@ -130,7 +130,7 @@ class StreamSource(AmqpSource):
     def _own(self, shard: _Shard) -> None:
         names, number = self._names[shard.number], shard.number
         checkpoints.show(self._claims.channel, names.shown, number, shard.best.offset)
-        shard.progress = Progress(shard.best.offset, shard.best.note)
+        shard.progress = OffsetTracker(shard.best.offset, shard.best.note)
         shard.readers = [
             self._subscribe(names.stream, number, self._prefetch, stream_offset=shard.best.offset),
             self._subscribe(names.redrive, number, _REDRIVE_PREFETCH, priority=0),
@@ -176,7 +176,7 @@ class StreamSource(AmqpSource):
                 elif age > checkpoints.RENEW_SECONDS:
                     self._write(shard, shard.best)
         if leaving:
-            self._release({reader for number in leaving for reader in self._shards[number].readers})
+            self._listener.release({reader for number in leaving for reader in self._shards[number].readers})
         for number in leaving:
             shard = self._shards[number]
             self._save(shard)
@@ -184,18 +184,18 @@ class StreamSource(AmqpSource):
                 self._unsubscribe(subscription)
             self._stand_by(number)
 
-    def _drained(self, link: Link) -> bool:
+    def _drained(self, connection: Connection) -> bool:
         """The whole group is done: another member's shard may yet come here."""
         if any(shard.progress is None and shard.held for shard in self._shards.values()):
             return False  # it is on its way
-        with link.channel() as channel:
+        with connection.channel() as channel:
             if any(channel.call("queue_declare", each.redrive, passive=True).message_count for each in self._names):
                 return False
         owned = ((n, shard.progress) for n, shard in self._shards.items() if shard.progress is not None)
         positions = {number: (progress.checkpoint() or (0,))[0] for number, progress in owned}
         if len(positions) < len(self._names):
-            if (shown := checkpoints.read_shown(link, self._names[0].shown, len(self._names))) is None:
+            if (shown := checkpoints.read_shown(connection, self._names[0].shown, len(self._names))) is None:
                 return False
             positions = dict(enumerate(shown)) | positions
-        ends = end_offsets(link, [each.stream for each in self._names])
+        ends = end_offsets(connection, [each.stream for each in self._names])
         return all(positions[number] >= end for number, end in enumerate(ends))

@@ -13,12 +13,13 @@ from typing import Any, ClassVar
 from confluent_kafka import murmur2
 from pika import BasicProperties
 
-from brokerlab.consumers.claims import Claims, Member
-from brokerlab.consumers.contract import DeadLetterWriter
-from brokerlab.consumers.dead_letters import DeadLetter, LetterWriter, amqp_letter, read_amqp_letter
+from brokerlab.consumers.contract import DeadLetterWriter, Member
+from brokerlab.consumers.dead_letters import DeadLetter, LetterWriter
+from brokerlab.consumers.rabbitmq.claims import Claims
+from brokerlab.consumers.rabbitmq.letters import amqp_letter, read_amqp_letter
 from brokerlab.errors import InputError
 from brokerlab.lanes.contract import LETTER_LIMITS, Lane, Setup
-from brokerlab.lanes.rabbitmq_admin import RabbitAdmin
+from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
 from brokerlab.producers.contract import Limits, Sender, SendError, send_in_key_order
 from brokerlab.producers.rabbitmq import RabbitSender
 from brokerlab.transport import streams
@@ -116,7 +117,7 @@ class RabbitLane(Lane):
 
     def letters_mark(self, group: str) -> object:
         names = [self.name(group, part) for part in ("dlq", "redriven")]
-        return streams.end_offsets(self.admin.link, [each for each in names if self.admin.find("queue", each)])
+        return streams.end_offsets(self.admin.connection, [each for each in names if self.admin.find("queue", each)])
 
     def dead_letters(self, group: str) -> Iterator[DeadLetter]:
         if not self.has_group(group):
@@ -131,8 +132,8 @@ class RabbitLane(Lane):
 
     def _read_all(self, stream: str) -> Iterator[tuple[int, Any, bytes]]:
         if self.admin.find("queue", stream):
-            (end,) = streams.end_offsets(self.admin.link, [stream])
-            yield from streams.read(self.admin.link, stream, 0, end)
+            (end,) = streams.end_offsets(self.admin.connection, [stream])
+            yield from streams.read(self.admin.connection, stream, 0, end)
 
     def redrive_lock(self, group: str) -> AbstractContextManager[object]:
         return self.admin.exclusive(self.name(group, "lock"))
@@ -148,7 +149,7 @@ class RabbitLane(Lane):
 
     def redrive(self, group: str, batches: Iterable[Sequence[DeadLetter]]) -> None:
         ledger = self.name(group, "redriven")
-        with closing(self.group_sender(group)) as sender, self.admin.link.channel() as channel:
+        with closing(self.group_sender(group)) as sender, self.admin.connection.channel() as channel:
             for letters in batches:
                 self.admin.ensure_queue(ledger, STREAM)
                 receipts = send_in_key_order(
@@ -174,7 +175,7 @@ class RabbitLane(Lane):
             self.admin.call("exchange_delete", exchange)
 
     def broker_version(self) -> str:
-        return self.admin.link.version
+        return self.admin.connection.version
 
     def close(self) -> None:
         self.admin.close()

@@ -7,11 +7,11 @@ from contextlib import closing
 
 from confluent_kafka.admin import ConfigSource
 
-from brokerlab.consumers.contract import Delivery, Source, Strikes
-from brokerlab.consumers.kafka_share import Share, ShareSource
+from brokerlab.consumers.contract import CrashCounter, Delivery, Source, SourceListener
+from brokerlab.consumers.kafka.share import Share, ShareSource
 from brokerlab.errors import BrokerError, InputError, Unreachable
-from brokerlab.lanes.contract import Appetite, ShardView
-from brokerlab.lanes.kafka import KafkaLane
+from brokerlab.lanes.contract import ShardView, SourceOptions
+from brokerlab.lanes.kafka.lane import KafkaLane
 from brokerlab.lanes.start import Start
 from brokerlab.producers.contract import Limits, Sender, SendError, send_all
 from brokerlab.producers.kafka import KafkaSender
@@ -73,17 +73,17 @@ class ShareLane(KafkaLane):
     def sender(self, limits: Limits) -> Sender:
         return KafkaSender(self.address, self.topic, limits, {"batch.num.messages": _BATCH})
 
-    def source(self, group: str, appetite: Appetite) -> Source:
+    def source(self, group: str, options: SourceOptions) -> Source:
         shares = []
         for topic, group_id in self._group_ids(group).items():
             entry = self.admin.group_config(group_id).get(_LIMIT)
             shares.append(Share(topic, group_id, int(entry.value) if entry and entry.value else _DEFAULT_LIMIT))
         return ShareSource(
-            self.address, shares, appetite.prefetch or max(_BATCH, 4 * appetite.at_once), automatic=appetite.automatic
+            self.address, shares, options.prefetch or max(_BATCH, 4 * options.at_once), automatic=options.automatic
         )
 
-    def strikes(self, group: str) -> Strikes:
-        return _OffsetStrikes(self, group)
+    def crash_counter(self, group: str) -> CrashCounter:
+        return _OffsetCrashCounter(self, group)
 
     def backlog(self, group: str) -> None:
         return None
@@ -104,8 +104,8 @@ class ShareLane(KafkaLane):
             receipts = send_all(sender, [Record(None, None, b"", [(_END_MARK, mark)], shard) for shard in unread])
         if failed := [receipt for receipt in receipts if receipt.outcome != "confirmed"]:
             raise SendError(failed)
-        with closing(self.source(group, Appetite(1, 500, None))) as source:
-            source.open(lambda _: None)
+        with closing(self.source(group, SourceOptions(1, 500, None))) as source:
+            source.open(SourceListener())
             deadline = time.monotonic() + 30
             while unread:
                 if time.monotonic() > deadline:
@@ -128,7 +128,7 @@ class ShareLane(KafkaLane):
         super().delete(groups)
 
 
-class _OffsetStrikes:
+class _OffsetCrashCounter:
     """Keeps an event's count as the committed offset of a consumer group named after it."""
 
     def __init__(self, lane: ShareLane, group: str) -> None:

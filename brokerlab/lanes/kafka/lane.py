@@ -10,11 +10,12 @@ from math import ceil
 from confluent_kafka.admin import OffsetSpec
 
 from brokerlab.consumers.contract import DeadLetterWriter, Source
-from brokerlab.consumers.dead_letters import OURS, DeadLetter, LetterWriter, kafka_letter, read_kafka_letter
-from brokerlab.consumers.kafka import KafkaSource, delivery_of
+from brokerlab.consumers.dead_letters import OURS, DeadLetter, LetterWriter
+from brokerlab.consumers.kafka.letters import kafka_letter, read_kafka_letter
+from brokerlab.consumers.kafka.source import KafkaSource, delivery_of
 from brokerlab.errors import InputError
-from brokerlab.lanes.contract import LETTER_LIMITS, Appetite, Lane, Setup, ShardView
-from brokerlab.lanes.kafka_admin import KafkaAdmin
+from brokerlab.lanes.contract import LETTER_LIMITS, Lane, Setup, ShardView, SourceOptions
+from brokerlab.lanes.kafka.admin import KafkaAdmin
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.producers.contract import Limits, Sender, SendError, send_in_key_order
 from brokerlab.producers.kafka import KafkaSender
@@ -97,15 +98,15 @@ class KafkaLane(Lane):
     def sender(self, limits: Limits) -> Sender:
         return KafkaSender(self.address, self.topic, limits)
 
-    def source(self, group: str, appetite: Appetite) -> Source:
-        prefetch = appetite.prefetch or max(1000, 4 * appetite.at_once)
+    def source(self, group: str, options: SourceOptions) -> Source:
+        prefetch = options.prefetch or max(1000, 4 * options.at_once)
         return KafkaSource(
             self.address,
             self.topic,
             self.redrive_topic(group),
             self.group_id(group),
             prefetch,
-            automatic=appetite.automatic,
+            automatic=options.automatic,
         )
 
     def letter_writer(self, group: str) -> DeadLetterWriter:

@@ -8,7 +8,7 @@ from typing import Any
 
 from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.errors import BrokerError
-from brokerlab.transport.amqp import Link
+from brokerlab.transport.amqp import Connection
 from brokerlab.transport.amqp_messages import identify
 
 _GATHER_SECONDS = 0.025
@@ -17,7 +17,7 @@ _GATHER_SECONDS = 0.025
 class Subscription:
     def __init__(
         self,
-        link: Link,
+        connection: Connection,
         queue: str,
         shard: int,
         prefetch: int,
@@ -34,7 +34,7 @@ class Subscription:
         self._done: list[int] = []
         self._requeue: list[int] = []
         self._single_active = "x-priority" in arguments
-        self.channel = link.channel()
+        self.channel = connection.channel()
         self._consume()
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class Subscription:
                 if tag > oldest:
                     raw.basic_ack(tag)
 
-        self.channel.link.soon(send)
+        self.channel.connection.soon(send)
 
     def close(self) -> None:
         """Send the settlements and give the rest back.

@@ -13,10 +13,8 @@ from collections import deque
 
 from pika import BasicProperties
 
-from brokerlab.transport.amqp import Channel, Link
-
-Member = tuple[int, int]
-"""A member's place and the group's size. Places may count from 0 or from 1."""
+from brokerlab.consumers.contract import Member
+from brokerlab.transport.amqp import Channel, Connection
 
 _STEP = 2**16
 
@@ -37,8 +35,8 @@ class Claims:
         self.mine = priorities(shards, member)
         self._heard: deque[bytes] = deque()
 
-    def listen(self, link: Link) -> None:
-        channel = self.channel = link.channel()
+    def listen(self, connection: Connection) -> None:
+        channel = self.channel = connection.channel()
         self._heard.clear()
         channel.call("basic_consume", self._roll, lambda *_: None, auto_ack=True)
         name = f"{self._exchange}::{random.randbytes(6).hex()}"
@@ -49,7 +47,7 @@ class Claims:
     def announce(self) -> None:
         channel: Channel = self.channel
         body = json.dumps({"format": 1, "priorities": self.mine}).encode()
-        channel.link.soon(lambda: channel.raw.basic_publish(self._exchange, "", body, BasicProperties()))
+        channel.connection.soon(lambda: channel.raw.basic_publish(self._exchange, "", body, BasicProperties()))
 
     def outranked(self) -> set[int]:
         """The shards that newcomers have claimed since the last call."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import LOCKED, NOT_FOUND, Link, Refused
+from brokerlab.transport.amqp import LOCKED, NOT_FOUND, Connection, Refused
 
 
 class RabbitAdmin:
@@ -16,18 +16,20 @@ class RabbitAdmin:
 
     def __init__(self, address: AmqpAddress) -> None:
         self.address = address
-        self._link: Link | None = None
+        self._connection: Connection | None = None
         self._lock = threading.Lock()
 
     @property
-    def link(self) -> Link:
+    def connection(self) -> Connection:
         with self._lock:
-            if self._link is None or self._link.error:
-                self._link = Link.connect(self.address, self._link.node + 1 if self._link else 0)
-            return self._link
+            if self._connection is None or self._connection.error:
+                self._connection = Connection.connect(
+                    self.address, self._connection.node + 1 if self._connection else 0
+                )
+            return self._connection
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
-        with self.link.channel() as channel:
+        with self.connection.channel() as channel:
             return channel.call(method, *args, **options)
 
     def find(self, kind: str, name: str) -> Any:
@@ -73,6 +75,6 @@ class RabbitAdmin:
 
     def close(self) -> None:
         with self._lock:
-            if self._link:
-                self._link.close()
-            self._link = None
+            if self._connection:
+                self._connection.close()
+            self._connection = None

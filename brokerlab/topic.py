@@ -10,14 +10,14 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Self, get_args
 
-from brokerlab.consumers.claims import Member
+from brokerlab.consumers.contract import Member
+from brokerlab.consumers.core.policies import Commit, Retry
 from brokerlab.consumers.dead_letters import DeadLetter
 from brokerlab.consumers.loop import Consumer
-from brokerlab.consumers.policies import Commit, Retry
 from brokerlab.consumers.work import Handler, Work, require_plain
 from brokerlab.errors import InputError
-from brokerlab.lanes.catalogue import promises_of
-from brokerlab.lanes.contract import DEFAULT_SHARDS, Appetite, Lane, Setup, ShardView
+from brokerlab.lanes.contract import DEFAULT_SHARDS, Lane, Setup, ShardView, SourceOptions
+from brokerlab.lanes.registry import capabilities_of
 from brokerlab.lanes.start import Start, check_start
 from brokerlab.producers.contract import Done, Limits, Sender
 from brokerlab.producers.outbox import Outbox
@@ -72,7 +72,7 @@ class Topic:
         dead_letter_suffix: str = ".DLT",
         group_prefix: str = "",
     ) -> None:
-        self.name, self.promises = check_name(name, "topic", 140), promises_of(lane)
+        self.name, self.promises = check_name(name, "topic", 140), capabilities_of(lane)
         self.codec = codec or order_codec()
         self._groups = [check_group(group) for group in ([groups] if isinstance(groups, str) else groups)]
         _check_range("shards", shards, MAX_SHARDS)
@@ -193,7 +193,9 @@ class Topic:
         elif not self.create_group(group, start) and start != "start":
             log.warning("the group %s exists, so it goes on from where it is; only a rewind moves it", group)
         lane = self.lane
-        source = lane.source(group, Appetite(concurrency * (batch or 1), prefetch, member, commit == "unsafe-auto"))
+        source = lane.source(
+            group, SourceOptions(concurrency * (batch or 1), prefetch, member, commit == "unsafe-auto")
+        )
         work = Work(
             self.name,
             group,
@@ -202,7 +204,7 @@ class Topic:
             self.codec,
             retry,
             lane.letter_writer(group),
-            lane.strikes(group),
+            lane.crash_counter(group),
         )
         return Consumer(source, work, concurrency, commit)
 

@@ -6,21 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from brokerlab.consumers.contract import Delivery, Release, Settlement, by_feed
-from brokerlab.consumers.subscription import Subscription
+from brokerlab.consumers.contract import Delivery, Settlement, SourceListener, by_feed
+from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import Link
+from brokerlab.transport.amqp import Connection
 
 log = logging.getLogger("brokerlab")
 
 
 class AmqpSource(ABC):
     can_requeue = True
+    max_hold_seconds: float | None = None
 
     def __init__(self, address: AmqpAddress, *, automatic: bool = False) -> None:
         self._address, self._automatic = address, automatic
-        self._link: Link | None = None
+        self._connection: Connection | None = None
         self._node = 0
         self._subscriptions: set[Subscription] = set()
         self._stirred = False
@@ -39,10 +40,13 @@ class AmqpSource(ABC):
         """Do the upkeep that is due, such as handing shards over."""
 
     @abstractmethod
-    def _drained(self, link: Link) -> bool: ...
+    def _drained(self, connection: Connection) -> bool: ...
 
-    def open(self, release: Release) -> None:
-        self._release = release
+    def set_holding(self, since: float | None) -> None:
+        self._holding_since = since
+
+    def open(self, listener: SourceListener) -> None:
+        self._listener = listener
         try:
             self._connect()
         except BrokerError as error:  # the broker answered a moment ago, when the group was made
@@ -50,10 +54,10 @@ class AmqpSource(ABC):
 
     def poll(self, timeout: float) -> list[Delivery]:
         try:
-            if self._link is None:
+            if self._connection is None:
                 self._connect()
-            assert self._link
-            self._link.drive(timeout, lambda: not self._stirred and not any(e.mail for e in self._subscriptions))
+            assert self._connection
+            self._connection.drive(timeout, lambda: not self._stirred and not any(e.mail for e in self._subscriptions))
             self._stirred = False
             for subscription in self._subscriptions:
                 if subscription.channel.error:
@@ -87,8 +91,8 @@ class AmqpSource(ABC):
     def caught_up(self) -> bool:
         try:
             return (
-                self._link is not None
-                and self._drained(self._link)
+                self._connection is not None
+                and self._drained(self._connection)
                 and not any(each.mail for each in self._subscriptions)
             )
         except BrokerError:
@@ -97,19 +101,19 @@ class AmqpSource(ABC):
     def wake(self) -> None:
         if not self._stirred:
             self._stirred = True
-            if link := self._link:
-                link.soon(lambda: None)
+            if connection := self._connection:
+                connection.soon(lambda: None)
 
     def close(self) -> None:
         for subscription in self._subscriptions:
             subscription.close()
-        if self._link:
-            self._link.close()
+        if self._connection:
+            self._connection.close()
 
     def _subscribe(self, queue: str, shard: int, prefetch: int, **arguments: Any) -> Subscription:
-        assert self._link
+        assert self._connection
         named = {f"x-{name.replace('_', '-')}": value for name, value in arguments.items()}
-        subscription = Subscription(self._link, queue, shard, prefetch, named, automatic=self._automatic)
+        subscription = Subscription(self._connection, queue, shard, prefetch, named, automatic=self._automatic)
         self._subscriptions.add(subscription)
         return subscription
 
@@ -118,8 +122,8 @@ class AmqpSource(ABC):
         subscription.close()
 
     def _connect(self) -> None:
-        self._link = Link.connect(self._address, self._node)
-        self._node = self._link.node + 1
+        self._connection = Connection.connect(self._address, self._node)
+        self._node = self._connection.node + 1
         self._join()
         self._trouble = ""
 
@@ -127,11 +131,11 @@ class AmqpSource(ABC):
         if self._trouble != str(error):
             log.warning("%s; connecting again", error)
         self._trouble = str(error)
-        self._release(self._subscriptions)
+        self._listener.release(self._subscriptions)
         for subscription in self._subscriptions:
             subscription.closed = True
             subscription.acknowledge()
         self._subscriptions = set()
-        if self._link:
-            self._link.close()
-        self._link = None
+        if self._connection:
+            self._connection.close()
+        self._connection = None

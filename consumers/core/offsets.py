@@ -10,7 +10,7 @@ _NOTE_PREFIX = "brokerlab/1:"
 _NOTE_LIMIT = 4000  # Kafka's default limit on a commit's metadata is 4,096
 
 
-class Progress:
+class OffsetTracker:
     """The position passes only an unbroken run of settled offsets.
 
     A note, stored with the position, lists what is still owed beyond it. The next owner then skips

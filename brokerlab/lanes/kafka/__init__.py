@@ -1,0 +1,1 @@
+"""The lanes `kafka` and `kafka-share`: their topics, groups and dead letters."""

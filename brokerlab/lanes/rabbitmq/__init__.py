@@ -1,0 +1,1 @@
+"""The RabbitMQ lanes: their exchanges, queues, streams and dead letters."""

@@ -1,0 +1,1 @@
+"""Drivers run handlers, and carry messages between the core and a source."""

@@ -1,0 +1,1 @@
+"""Sources and dead letters for Kafka: consumer groups and share groups."""

@@ -1,0 +1,1 @@
+"""Sources and dead letters for RabbitMQ: queues and streams."""
