@@ -63,6 +63,8 @@ class _Waiters:
             connection.end_loan()
             return future.result(seconds)
         except TimeoutError:
+            if reason := connection.blocked:
+                raise Unreachable(f"RabbitMQ at {connection.host} has an alarm: it is {reason}") from None
             raise Unreachable(f"RabbitMQ at {connection.host} did not answer in {seconds:.0f} s") from None
         finally:
             self._futures.discard(future)
@@ -80,6 +82,11 @@ class Connection:
         parameters.socket_timeout = parameters.stack_timeout = seconds
         if address.tls_files:
             parameters.ssl_options = pika.SSLOptions(address.tls_context(), parameters.host)
+        self.blocked: str | None = None
+        """The broker's reason, such as "low on disk", while an alarm keeps it from reading this connection.
+
+        RabbitMQ blocks a connection only once that has published.
+        """
         self._waiters = _Waiters()
         self._channels: set[Channel] = set()
         self._driving, self._needed = threading.Lock(), threading.Event()
@@ -91,6 +98,8 @@ class Connection:
             on_open_error_callback=self._on_closed,
             on_close_callback=self._on_closed,
         )
+        self._raw.add_on_connection_blocked_callback(self._on_alarm)
+        self._raw.add_on_connection_unblocked_callback(self._on_alarm)
         self._thread = threading.Thread(target=self._run, args=[opened], name="brokerlab-amqp", daemon=True)
         self._thread.start()
         opened.wait()
@@ -206,6 +215,9 @@ class Connection:
         except Exception as error:
             log.exception("the connection to RabbitMQ at %s failed", self.host)
             self._on_closed(None, error)
+
+    def _on_alarm(self, _: object, frame: Any) -> None:
+        self.blocked = getattr(frame.method, "reason", None)
 
     def _on_closed(self, _: object, reason: BaseException) -> None:
         error = _explain(self.host, reason)

@@ -11,6 +11,8 @@ from brokerlab.transport.record import PRIORITY_HEADER, Record
 KEY_HEADER = "brokerlab-key"
 TIME_HEADER = "brokerlab-time"
 """When the event was sent, in milliseconds. AMQP's own timestamp counts whole seconds."""
+TOMBSTONE_HEADER = "brokerlab-tombstone"
+"""Marks an empty body as no body at all, which AMQP cannot say by itself."""
 TRANSIENT, PERSISTENT = 1, 2
 
 _NOT_COPIED = {"x-delivery-count", "x-acquired-count", "x-stream-offset", "CC", "BCC"}
@@ -25,6 +27,8 @@ def properties_of(record: Record, mode: int = PERSISTENT, sent: float | None = N
             headers[KEY_HEADER] = record.key
     if record.headers:
         headers.update(record.headers)
+    if record.body is None:
+        headers[TOMBSTONE_HEADER] = True
     if record.properties is None:
         priority = int(headers[PRIORITY_HEADER]) if PRIORITY_HEADER in headers else None
         return BasicProperties(delivery_mode=mode, message_id=record.id, priority=priority, headers=headers)
@@ -42,8 +46,8 @@ def sent_at(properties: BasicProperties) -> float | None:
     return sent / 1000 if isinstance(sent, int) else properties.timestamp
 
 
-def identify(properties: BasicProperties) -> tuple[str | None, bytes | None, dict[str, Any]]:
-    """The event's id, its key and its other headers. The key is taken out of `properties`."""
+def unpack(properties: BasicProperties, body: bytes) -> tuple[str | None, bytes | None, bytes | None, dict[str, Any]]:
+    """The event's id, key, body and other headers. The key and a tombstone's mark are taken out of `properties`."""
     headers: dict[Any, Any] = properties.headers or {}
     key = headers.pop(KEY_HEADER, None)
     if type(key) is str:
@@ -53,4 +57,11 @@ def identify(properties: BasicProperties) -> tuple[str | None, bytes | None, dic
     identity: Any = properties.message_id or None
     if isinstance(identity, bytes):
         identity = identity.decode(errors="backslashreplace")
-    return identity, key, headers
+    if not body and headers.pop(TOMBSTONE_HEADER, None):
+        return identity, key, None, headers
+    return identity, key, body, headers
+
+
+def record_of(properties: BasicProperties, body: bytes) -> Record:
+    identity, key, content, headers = unpack(properties, body)
+    return Record(identity, key, content, list(headers.items()), None, properties)

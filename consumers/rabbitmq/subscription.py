@@ -9,7 +9,7 @@ from typing import Any
 from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.errors import BrokerError
 from brokerlab.transport.amqp import Connection
-from brokerlab.transport.amqp_messages import identify
+from brokerlab.transport.amqp_messages import unpack
 
 _GATHER_SECONDS = 0.025
 
@@ -114,12 +114,12 @@ class Subscription:
         mail = self.mail
 
         def arrive(_: object, method: Any, properties: Any, body: bytes) -> None:
-            identity, key, headers = identify(properties)
+            identity, key, content, headers = unpack(properties, body)
             returns = headers.get("x-delivery-count", 0)
             returns = returns if isinstance(returns, int) else 0
             tag = method.delivery_tag
             mail.append(
-                Delivery(identity, key, body, headers.items(), self.shard, properties, None, self, tag, returns)
+                Delivery(identity, key, content, headers.items(), self.shard, properties, None, self, tag, returns)
             )
 
         self.channel.call("basic_qos", prefetch_count=self.prefetch)

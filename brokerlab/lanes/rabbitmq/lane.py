@@ -24,7 +24,7 @@ from brokerlab.producers.contract import Limits, Sender, SendError, send_in_key_
 from brokerlab.producers.rabbitmq import RabbitSender
 from brokerlab.transport import streams
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp_messages import PERSISTENT, identify
+from brokerlab.transport.amqp_messages import PERSISTENT, record_of
 from brokerlab.transport.record import Record
 
 STREAM = {"x-queue-type": "stream"}
@@ -179,11 +179,6 @@ class RabbitLane(Lane):
 
     def close(self) -> None:
         self.admin.close()
-
-
-def record_of(properties: Any, body: bytes) -> Record:
-    identity, key, headers = identify(properties)
-    return Record(identity, key, body, list(headers.items()), None, properties)
 
 
 def _mark(letter: DeadLetter) -> str:

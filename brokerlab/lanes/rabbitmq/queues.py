@@ -13,10 +13,10 @@ from brokerlab.consumers.rabbitmq.queues import AdaptivePrefetchSource, QueueSou
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.contract import ShardView, SourceOptions
 from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
-from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, RabbitLane, record_of
+from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, RabbitLane
 from brokerlab.lanes.start import Start
 from brokerlab.transport.amqp import REQUEST_SECONDS
-from brokerlab.transport.amqp_messages import PERSISTENT
+from brokerlab.transport.amqp_messages import PERSISTENT, record_of
 from brokerlab.transport.record import Record
 
 KEYED_PREFETCH = 500

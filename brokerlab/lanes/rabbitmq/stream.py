@@ -12,11 +12,11 @@ from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint
 from brokerlab.consumers.rabbitmq.stream import ShardNames, StreamSource
 from brokerlab.errors import BrokerError, InputError
 from brokerlab.lanes.contract import ShardView, SourceOptions
-from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane, record_of
+from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane
 from brokerlab.lanes.rabbitmq.queues import MAX_PREFETCH, drain_queue
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.transport import streams
-from brokerlab.transport.amqp_messages import TIME_HEADER, sent_at
+from brokerlab.transport.amqp_messages import TIME_HEADER, record_of, sent_at
 from brokerlab.transport.record import Record
 
 _NEVER_DROPS = QUORUM | SINGLE_ACTIVE | {"x-delivery-limit": -1}
