@@ -1,12 +1,15 @@
-"""Imports a user's handler from the current folder."""
+"""Imports a user's handler from the current folder, and records what it raises."""
 
 import contextlib
 import importlib
 import sys
+import traceback
 from pathlib import Path
 
+from brokerlab.consumers.contract import Message
 from brokerlab.consumers.work import Handler, require_plain
 from brokerlab.errors import InputError
+from brokerlab.trials.history import Recorder
 
 
 def load_handler(spec: str) -> Handler:
@@ -26,3 +29,18 @@ def load_handler(spec: str) -> Handler:
         raise InputError(f"cannot import the handler {spec}: {type(error).__name__}: {error}") from None
     require_plain(handler)
     return handler
+
+
+def recording_errors(handler: Handler, record: Recorder) -> Handler:
+    """Lets the history tell the errors of the user's handler from the failures that a scenario stages."""
+
+    def handle(message: Message) -> object:
+        try:
+            return handler(message)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {error}"[:300]
+            record("raised", id=message.id, error=f"{cause} ({Path(frame.filename).name}, line {frame.lineno})")
+            raise
+
+    return handle

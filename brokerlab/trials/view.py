@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from brokerlab.trials.history import Entry
 
-_CHURN = {"received", "failed", "requeued", "released", "owns"}
+_CHURN = {"received", "failed", "raised", "requeued", "released", "owns"}
 """These can go on for ever while nothing gets done."""
 
 
