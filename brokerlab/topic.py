@@ -131,7 +131,8 @@ class Topic:
         unsafe_transient: bool = False,
     ) -> Producer:
         """`max_lag` is a group and the backlog at which `send` waits. `on_receipt` hears how each send ended."""
-        limits = replace(_limits(buffer, timeout, max_bytes), transient=unsafe_transient, failures_only=not on_receipt)
+        limits = _limits(buffer, timeout, max_bytes)
+        limits = replace(limits, transient=unsafe_transient, detailed_confirms=on_receipt is not None)
         if max_lag:
             _check_range("max_lag", max_lag[1], 10**12)
             if not self.promises.tells_backlog:

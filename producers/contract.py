@@ -47,16 +47,17 @@ class Limits:
     """Bytes in one event: its value, key, id and headers."""
     transient: bool = False
     """Tell RabbitMQ that the records need not survive a restart."""
-    failures_only: bool = False
-    """A confirmed record need not be reported."""
+    detailed_confirms: bool = True
+    """If false, a sender may save time by reporting every confirmed record as `CONFIRMED`."""
 
 
 BUFFER_BYTES = 64 * 2**20
+CONFIRMED = Receipt(None, "confirmed")
 Done = Callable[[Receipt], None]
 
 
 class Sender(Protocol):
-    """Moves records to one broker, reconnecting as needed. Safe to share between threads."""
+    """Moves records to one broker, reconnecting as needed, and without being called. Safe to share between threads."""
 
     def offer(self, record: Record, done: Done) -> bool:
         """Accept the record and call `done` once, later, on any thread. False if the buffer is full."""
@@ -64,8 +65,8 @@ class Sender(Protocol):
     def wait(self) -> None:
         """Block until some send has ended, or for a moment."""
 
-    def flush(self) -> None:
-        """Block until `done` has been called for every accepted record."""
+    def flush(self, enough: Callable[[], bool] = bool) -> None:
+        """Block until `done` has been called for every accepted record, or until `enough()` is true."""
 
     def close(self) -> None:
         """Let go of the connection. Sends that have not ended do so now."""

@@ -1,13 +1,14 @@
 """Sends records to one Kafka topic."""
 
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from brokerlab.producers.contract import BUFFER_BYTES, Done, Limits, Receipt
+from brokerlab.producers.contract import BUFFER_BYTES, CONFIRMED, Done, Limits, Receipt
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, open_client, translate, wire_headers
 from brokerlab.transport.record import Record
@@ -43,10 +44,18 @@ class KafkaSender:
             "allow.auto.create.topics": False,
             **(defaults or {}),
         }
-        fixed = {"delivery.report.only.error": limits.failures_only}
+        fixed = {"delivery.report.only.error": False}
         self._client: Producer = open_client(Producer, address, settings, fixed)
         self._client.poll(0)
         self._poll_at, self._reporter = 0.0, self._report
+        self._detailed, self._closed = limits.detailed_confirms, threading.Event()
+        self._poller = threading.Thread(target=self._keep_polling, name="brokerlab-sender", daemon=True)
+        self._poller.start()
+
+    def _keep_polling(self) -> None:
+        while not self._closed.wait(0.005):
+            if time.monotonic() > self._poll_at + 0.005:
+                self._client.poll(0)
 
     def offer(self, record: Record, done: Done) -> bool:
         report = MethodType(self._reporter, (record.id, done))  # as a partial, at a third of the cost
@@ -70,17 +79,21 @@ class KafkaSender:
             refused = error.code() in _PERMANENT
             reason = f"{self._address}, topic {self._topic}: {error.str()}"
             done(Receipt(identity, "refused" if refused else "unknown", None, reason, refused))
+        elif not self._detailed:
+            done(CONFIRMED)
         elif message is not None:
             done(Receipt(identity, "confirmed", message.partition()))
 
     def wait(self) -> None:
         self._client.poll(0.05)
 
-    def flush(self) -> None:
-        while self._client.flush(0.2):  # in steps, so that Ctrl-C is heard
+    def flush(self, enough: Callable[[], bool] = bool) -> None:
+        while not enough() and self._client.flush(0.005):  # in steps, so that Ctrl-C is heard
             pass
 
     def close(self) -> None:
+        self._closed.set()
+        self._poller.join()
         self._client.purge()
         self._client.flush(1)
         self._client.close()

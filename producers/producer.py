@@ -1,23 +1,21 @@
 """The producer: the same on every lane."""
 
-import logging
-from collections import deque
 from typing import Any, Self
 
 from brokerlab.errors import InputError
+from brokerlab.producers import process
+from brokerlab.producers.accounts import Accounts
 from brokerlab.producers.contract import BufferFull, Done, Receipt, Sender, SendError
 from brokerlab.producers.packing import Packer, UserHeaders
-
-log = logging.getLogger("brokerlab")
 
 
 class Producer:
     """Sends are pipelined. No failure is silent: the next `send`, `flush` or `close` raises SendError."""
 
     def __init__(self, sender: Sender, packer: Packer, on_receipt: Done | None = None) -> None:
-        self._sender, self._packer, self._on_receipt = sender, packer, on_receipt
-        self._failed: deque[Receipt] = deque()
-        self._closed, self._on_end = False, self._done
+        self._sender, self._packer, self._closed = sender, packer, False
+        self._accounts = Accounts(sender, on_receipt)
+        process.start_callback_thread()
 
     def __enter__(self) -> Self:
         return self
@@ -43,20 +41,27 @@ class Producer:
         if self._closed:
             raise InputError("the producer is closed")
         record = self._packer.pack(value, key, id, headers, priority)
+        account = self._accounts.of_caller()
         while True:
-            if self._failed:
-                self._raise_failures()
-            if self._sender.offer(record, self._on_end):
+            if account.failed:
+                _raise(self._accounts.tell_owner(account))
+            batch = account.batch
+            batch.open.append(None)
+            accepted = False
+            try:
+                accepted = self._sender.offer(record, batch.end)
+            finally:
+                if not accepted:
+                    batch.count_one_less()
+            if accepted:
                 return record.id or ""
             if not wait:
                 raise BufferFull("the send buffer is full")
             self._sender.wait()
 
     def flush(self) -> None:
-        """Return once the broker has confirmed every accepted event, or raise SendError for the rest."""
-        if not self._closed:
-            self._sender.flush()
-        self._raise_failures()
+        """Return once the broker has confirmed the caller's events, or raise SendError for the rest."""
+        _raise(self._accounts.flush())
 
     def close(self) -> None:
         """Flush, then let go of the connection."""
@@ -66,23 +71,9 @@ class Producer:
                 self._sender.flush()
             finally:
                 self._sender.close()
-        self._raise_failures()
+        _raise(self._accounts.tell_closer())
 
-    def _done(self, receipt: Receipt) -> None:
-        if receipt.outcome != "confirmed":
-            self._failed.append(receipt)
-        if self._on_receipt:
-            try:
-                self._on_receipt(receipt)
-            except Exception:
-                log.exception("on_receipt raised")
 
-    def _raise_failures(self) -> None:
-        failed = []
-        while self._failed:
-            try:
-                failed.append(self._failed.popleft())
-            except IndexError:  # another thread took it, and reports it
-                break
-        if failed:
-            raise SendError(failed)
+def _raise(failed: list[Receipt]) -> None:
+    if failed:
+        raise SendError(failed)

@@ -13,7 +13,7 @@ from typing import Any
 from pika.spec import Basic
 
 from brokerlab.errors import BrokerError, BrokerlabError
-from brokerlab.producers.contract import BUFFER_BYTES, Done, Limits, Outcome, Receipt
+from brokerlab.producers.contract import BUFFER_BYTES, CONFIRMED, Done, Limits, Outcome, Receipt
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Channel, Connection, Refused
 from brokerlab.transport.amqp_messages import PERSISTENT, TRANSIENT, properties_of
@@ -87,10 +87,10 @@ class RabbitSender:
                 self._changed.wait(_TICK)
             self._expire()
 
-    def flush(self) -> None:
+    def flush(self, enough: Callable[[], bool] = bool) -> None:
         last = time.monotonic() + self._limits.timeout
         with self._changed:
-            while self._open and next(iter(self._open)).deadline <= last:
+            while self._open and next(iter(self._open)).deadline <= last and not enough():
                 self.wait()
 
     def close(self) -> None:
@@ -223,5 +223,7 @@ class RabbitSender:
                 self._ready.append(queue[0])
             else:
                 del self._by_key[record.key]
-        if outcome != "confirmed" or not self._limits.failures_only:
+        if outcome == "confirmed" and not self._limits.detailed_confirms:
+            send.done(CONFIRMED)
+        else:
             send.done(Receipt(record.id, outcome, send.shard, reason, permanent))

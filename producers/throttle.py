@@ -35,8 +35,8 @@ class Throttle:
         else:
             time.sleep(max(0, self._next_ask - time.monotonic()))
 
-    def flush(self) -> None:
-        self._sender.flush()
+    def flush(self, enough: Callable[[], bool] = bool) -> None:
+        self._sender.flush(enough)
 
     def close(self) -> None:
         self._sender.close()

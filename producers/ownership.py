@@ -1,0 +1,118 @@
+"""Whose send is whose. A send belongs to its caller: a handler call, or else an asyncio task, or else a thread.
+
+Each producer keeps an `Account` for each caller. The accounts of one handler call, with any number of producers,
+are its `PendingSends`, which the consumer waits for before it commits the event.
+"""
+
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from brokerlab.producers import process
+from brokerlab.producers.contract import Receipt, SendError
+
+if TYPE_CHECKING:
+    from brokerlab.producers.accounts import Account, Accounts
+
+
+class PendingSends:
+    """The sends of one handler call, through any producers."""
+
+    __slots__ = ("_callbacks", "accounts", "watched")
+
+    def __init__(self) -> None:
+        self.accounts: dict[Accounts, Account] = {}
+        self.watched = False
+        """Whether `when_ended` will tell of the failures, so that no producer needs to."""
+        self._callbacks: list[Callable[[SendError | None], None]] = []
+
+    def when_ended(self, callback: Callable[[SendError | None], None]) -> None:
+        """Call back once, on any thread, when every send has ended. That is at once if they have.
+
+        The error lists the failures that the handler has not heard of. No producer raises those afterwards.
+        """
+        self.watched = True
+        self._callbacks.append(callback)
+        if call := self._claim_callback():
+            call()
+
+    def account_settled(self) -> None:
+        """An account has no open send left. Senders say so under their locks, so another thread calls back."""
+        if self._callbacks and (call := self._claim_callback()):
+            process.call_soon(call)
+
+    def confirm(self) -> None:
+        """Block until every send has ended, and raise SendError for those that failed."""
+        for accounts, account in list(self.accounts.items()):
+            accounts.wait_for([account.batch])
+        if error := self._hear_failures():
+            raise error
+
+    def _claim_callback(self) -> Callable[[], None] | None:
+        for account in list(self.accounts.values()):
+            if account.batch.open:
+                return None
+        try:
+            callback = self._callbacks.pop()
+        except IndexError:  # another thread saw the end too, and was first
+            return None
+        return partial(callback, self._hear_failures())
+
+    def _hear_failures(self) -> SendError | None:
+        failed: list[Receipt] = []
+        for accounts, account in list(self.accounts.items()):
+            if account.failed:
+                failed += accounts.tell_owner(account)
+        return SendError(failed) if failed else None
+
+
+class HandlerSends:
+    """While this is entered, the sends made in its context, through any producer, belong to the present handler call.
+
+    Enter it once around many calls, and `take` what is `pending` after each.
+    """
+
+    def __init__(self) -> None:
+        self.pending: PendingSends | None = None
+        """None unless the present call has sent something."""
+        self.active = False
+        """False after the exit, when a copy of the context may live on in a task or a thread."""
+        self._lock = threading.Lock()
+        self._token: Token[HandlerSends | None]
+
+    def __enter__(self) -> Self:
+        self._token, self.active = current_handler.set(self), True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.active = False
+        current_handler.reset(self._token)
+
+    def take(self) -> PendingSends | None:
+        """Hand over the sends made so far. Later ones belong to the next call."""
+        pending, self.pending = self.pending, None
+        return pending
+
+    def account_with(self, accounts: "Accounts") -> "Account":
+        """The present call's account with one producer, opened if this is its first send."""
+        with self._lock:  # a handler may share its context with other threads
+            pending = self.pending = self.pending or PendingSends()
+            if accounts not in pending.accounts:
+                pending.accounts[accounts] = accounts.open(pending)
+            return pending.accounts[accounts]
+
+
+current_handler: ContextVar[HandlerSends | None] = ContextVar("brokerlab_handler_sends", default=None)
+process.in_forked_child(lambda: current_handler.set(None))  # the child's sends are not the parent's event's
+
+
+def confirm_handler_sends() -> None:
+    """Block until the present handler call's sends have ended, and raise SendError for those that failed.
+
+    Outside a handler this does nothing.
+    """
+    handler = current_handler.get()
+    if handler and handler.active and handler.pending:
+        handler.pending.confirm()
