@@ -5,7 +5,7 @@ direct routes get a topic each, and for the rest every group reads everything an
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from confluent_kafka import murmur2
 
@@ -76,9 +76,9 @@ class _Switch:
     def wait(self) -> None:
         self.flush()
 
-    def flush(self) -> None:
+    def flush(self, enough: Callable[[], bool] = bool) -> None:
         for each in self._senders:
-            each.flush()
+            each.flush(enough)
 
     def close(self) -> None:
         for each in self._senders:
