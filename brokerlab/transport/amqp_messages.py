@@ -18,7 +18,10 @@ TRANSIENT, PERSISTENT = 1, 2
 _NOT_COPIED = {"x-delivery-count", "x-acquired-count", "x-stream-offset", "CC", "BCC"}
 
 
-def properties_of(record: Record, mode: int = PERSISTENT, sent: float | None = None) -> BasicProperties:
+def properties_of(
+    record: Record, mode: int = PERSISTENT, sent: float | None = None, lowest_priority: int = 0
+) -> BasicProperties:
+    """A priority under `lowest_priority` is raised to it for the broker. Its header keeps the sender's own."""
     headers: dict[str, Any] = {TIME_HEADER: int((sent or time.time()) * 1000)}
     if record.key is not None:
         try:
@@ -30,7 +33,7 @@ def properties_of(record: Record, mode: int = PERSISTENT, sent: float | None = N
     if record.body is None:
         headers[TOMBSTONE_HEADER] = True
     if record.properties is None:
-        priority = int(headers[PRIORITY_HEADER]) if PRIORITY_HEADER in headers else None
+        priority = max(lowest_priority, int(headers[PRIORITY_HEADER])) if PRIORITY_HEADER in headers else None
         return BasicProperties(delivery_mode=mode, message_id=record.id, priority=priority, headers=headers)
     # A copy must not expire, be routed a second time, or be refused for naming another user.
     properties: BasicProperties = copy.copy(record.properties)
