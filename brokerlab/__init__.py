@@ -7,16 +7,18 @@ if TYPE_CHECKING:
     from brokerlab.benchmarking import bench as bench
     from brokerlab.brokers.handheld import LocalBrokers as LocalBrokers
     from brokerlab.comparison import compare as compare
+    from brokerlab.consumers.consumer import Consumer as Consumer
     from brokerlab.consumers.contract import DoNotRetry as DoNotRetry
     from brokerlab.consumers.contract import Message as Message
     from brokerlab.consumers.contract import TryLater as TryLater
     from brokerlab.consumers.core.policies import Retry as Retry
     from brokerlab.consumers.dead_letters import DeadLetter as DeadLetter
     from brokerlab.consumers.inbox import Inbox as Inbox
-    from brokerlab.consumers.loop import Consumer as Consumer
+    from brokerlab.consumers.observer import Observer as Observer
     from brokerlab.errors import BrokerError as BrokerError
     from brokerlab.errors import BrokerlabError as BrokerlabError
     from brokerlab.errors import InputError as InputError
+    from brokerlab.errors import OutageTimeout as OutageTimeout
     from brokerlab.errors import Undecodable as Undecodable
     from brokerlab.errors import Unreachable as Unreachable
     from brokerlab.producers.contract import BufferFull as BufferFull
@@ -42,9 +44,10 @@ _NAMES = {
     "consumers.contract": ["DoNotRetry", "Message", "TryLater"],
     "consumers.dead_letters": ["DeadLetter"],
     "consumers.inbox": ["Inbox"],
-    "consumers.loop": ["Consumer"],
+    "consumers.consumer": ["Consumer"],
     "consumers.core.policies": ["Retry"],
-    "errors": ["BrokerError", "BrokerlabError", "InputError", "Undecodable", "Unreachable"],
+    "consumers.observer": ["Observer"],
+    "errors": ["BrokerError", "BrokerlabError", "InputError", "OutageTimeout", "Undecodable", "Unreachable"],
     "topic": ["Topic"],
     "producers.contract": ["BufferFull", "Receipt", "SendError"],
     "producers.outbox": ["Outbox"],

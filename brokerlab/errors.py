@@ -19,3 +19,7 @@ class Unreachable(BrokerError):
 
 class Undecodable(BrokerlabError):
     """The bytes of an event are not a value of the expected format."""
+
+
+class OutageTimeout(BrokerlabError):
+    """A consumer that was to run until idle gave up, because every handler call kept failing. No event is lost."""

@@ -10,11 +10,12 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Self, get_args
 
+from brokerlab.consumers.consumer import Consumer
 from brokerlab.consumers.contract import Member
 from brokerlab.consumers.core.policies import Commit, Retry
 from brokerlab.consumers.dead_letters import DeadLetter
-from brokerlab.consumers.loop import Consumer
-from brokerlab.consumers.work import Handler, Work, require_plain
+from brokerlab.consumers.handlers import Handler, Middleware, require_plain, wrap
+from brokerlab.consumers.observer import Observer, require_observer
 from brokerlab.errors import InputError
 from brokerlab.lanes.contract import DEFAULT_SHARDS, Lane, Setup, ShardView, SourceOptions
 from brokerlab.lanes.registry import capabilities_of
@@ -176,12 +177,18 @@ class Topic:
         commit: Commit = "after",
         prefetch: int | None = None,
         member: Member | None = None,
+        middleware: Iterable[Middleware] = (),
+        observer: Observer | None = None,
     ) -> Consumer:
         """`start` places a new group, and with `rewind` an existing one.
 
-        With `batch`, the handler takes a list of up to that many messages.
+        With `batch`, the handler takes a list of up to that many messages. Each `middleware` is a function from
+        handler to handler, and the first is the outermost. `observer` hears of what the consumer does.
         """
         require_plain(handler)
+        handler = wrap(handler, [middleware] if callable(middleware) else list(middleware))
+        if observer is not None:
+            require_observer(observer)
         _check_range("concurrency", concurrency, MAX_CONCURRENCY)
         _check_range("batch", batch, MAX_BATCH)
         _check_range("prefetch", prefetch, 2**16 - 1)
@@ -197,17 +204,22 @@ class Topic:
         source = lane.source(
             group, SourceOptions(concurrency * (batch or 1), prefetch, member, commit == "unsafe-auto")
         )
-        work = Work(
+        consumer = Consumer(
             self.name,
             group,
             handler,
-            batch,
             self.codec,
-            retry,
+            source,
             lane.letter_writer(group),
             lane.crash_counter(group),
+            concurrency=concurrency,
+            batch=batch,
+            retry=retry,
+            commit=commit,
         )
-        return Consumer(source, work, concurrency, commit)
+        if observer is not None:
+            consumer.add_observer(observer)
+        return consumer
 
     def dead_letters(self, group: str) -> Iterator[DeadLetter]:
         """The group's letters that are not yet redriven. Reading them changes nothing."""

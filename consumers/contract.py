@@ -1,4 +1,4 @@
-"""What a handler sees, and what the loop needs from a broker."""
+"""What a handler sees, and what a consumer needs from a broker."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,10 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Literal, Protocol
 
-from brokerlab.transport.record import Record
+from brokerlab.errors import InputError
+from brokerlab.transport.record import BinaryKey, Record, text
+
+MAX_DELAY_SECONDS = 86_400
 
 
 @dataclass(slots=True)
@@ -16,6 +19,7 @@ class Message:
     id: str | None
     """None only for another program's event on a queue, sent without a message id."""
     key: str | None
+    """Bytes that are not UTF-8 are shown as escapes. `key_bytes` has them as they were sent."""
     value: Any
     group: str
     attempt: int = 1
@@ -25,6 +29,20 @@ class Message:
     offset: int | None = None
     """None on a queue, and for a redriven event."""
     headers: dict[str, Any] = field(default_factory=dict)
+    """As the broker's client gave them, ready to be sent on. `header` reads one the same way on every lane."""
+    tombstone: bool = False
+    """The event has no value, and says that its key is deleted. `value` is then None."""
+
+    @property
+    def key_bytes(self) -> bytes | None:
+        if isinstance(self.key, BinaryKey):
+            return self.key.raw
+        return None if self.key is None else self.key.encode()
+
+    def header(self, name: str) -> str | None:
+        """A header's value as text, or None if it is absent. Kafka's client gives bytes where RabbitMQ's gives text."""
+        value = self.headers.get(name)
+        return None if value is None else text(value)
 
 
 class DoNotRetry(Exception):
@@ -32,11 +50,28 @@ class DoNotRetry(Exception):
 
 
 class TryLater(Exception):
-    """Raise this from a handler when the event is not at fault. It waits a second, and no attempt is counted."""
+    """Raise this from a handler when the event is not at fault. No attempt is counted.
+
+    The event waits `delay` seconds. Without one it waits a second, and twice as long each further time.
+    """
+
+    delay: float | None = None
+
+    def __init__(self, *reason: object, delay: float | None = None) -> None:
+        if delay is not None and not (isinstance(delay, int | float) and 0 <= delay <= MAX_DELAY_SECONDS):
+            raise HandlerMisuse(f"TryLater's delay must be from 0 to {MAX_DELAY_SECONDS:,} seconds, not {delay!r}")
+        super().__init__(*reason)
+        self.delay = delay
+
+
+class HandlerMisuse(InputError):
+    """The handler is written in a way that no event can get through. It stops the consumer, and blames no event."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an event is a dead letter."""
+
     error_type: str
     message: str
     trace: str
@@ -44,18 +79,38 @@ class Failure:
 
 
 @dataclass(slots=True)
-class Trouble:
-    """What the loop knows of an event that has failed, or may have killed a process."""
+class RetryState:
+    """What the core knows of an event that has failed, or may have killed a process.
 
+    A "step" is a reading of the core's own counter, which puts the starts and ends of calls in order.
+    """
+
+    attempt: int = 1
+    """The number of its next call."""
+    failures: int = 0
+    """The attempts that it has used. The end of an outage gives them back."""
+    postponements: int = 0
+    """How often in a row it has raised TryLater."""
+    due: float = 0.0
+    """It is not called before this time."""
+    error: Exception | None = None
+    """What its last call raised."""
+    dead_letter: Failure | None = None
+    """Set once only its dead letter remains to be written."""
     solo: bool = False
     """Nothing else may run beside it, so that a crash can be pinned on it."""
-    attempt: int = 1
-    failure: Failure | None = None
-    """Set once only its dead letter remains to be written."""
+    first_began: int = 0
+    first_failed: int = 0
+    last_failed: int = 0
+    """The steps at which its first failing call began and ended, and its last one ended."""
+    held_in: int = 0
+    """The number of the last hold that it waited through after failing, or 0."""
 
 
 @dataclass(slots=True, eq=False)
 class Delivery(Record):
+    """An event as it was fetched, not yet decoded."""
+
     offset: int | None = None
     feed: Hashable = None
     """The partition or subscription that it came by. A feed is given and taken away as a whole."""
@@ -65,8 +120,10 @@ class Delivery(Record):
     """How often the broker took it back unsettled, where the broker counts that."""
     last_chance: bool = False
     """The broker drops it if it comes back once more."""
-    trouble: Trouble | None = None
-    """With any, it runs in a turn of its own."""
+    retry: RetryState | None = None
+    """With any, it runs in a batch of its own."""
+    sequence: int = 0
+    """Its place in the order of arrival, which the core sets."""
 
 
 def by_feed(deliveries: Sequence[Delivery]) -> Iterator[tuple[Any, list[Delivery]]]:

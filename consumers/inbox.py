@@ -9,7 +9,9 @@ from datetime import timedelta
 from typing import Any
 
 from brokerlab.consumers.contract import DoNotRetry, Message
+from brokerlab.consumers.handlers import require_done, require_plain
 from brokerlab.errors import InputError
+from brokerlab.producers.ownership import confirm_handler_sends
 
 TABLE = "brokerlab_inbox_v1"
 _CREATE = f"""
@@ -46,6 +48,7 @@ class Inbox:
 
         In the batch form, each event has a transaction of its own.
         """
+        require_plain(effect, "the inbox's effect")
 
         def handle(message: Message | list[Message]) -> bool:
             if isinstance(message, list):
@@ -57,7 +60,8 @@ class Inbox:
                 cursor.execute(f"INSERT INTO {TABLE} VALUES ({', '.join([mark] * 4)}) ON CONFLICT DO NOTHING", row)
                 if not cursor.rowcount:
                     return False
-                effect(message, cursor)
+                require_done(effect(message, cursor))
+                confirm_handler_sends()  # a repeat will be skipped, so what the effect sent must be stored by now
                 # After an error that the effect swallowed, PostgreSQL's commit would silently roll back.
                 cursor.execute("SELECT 1")
             return True

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from brokerlab.brokers import lookup
-from brokerlab.consumers.loop import stopping_on_signals
+from brokerlab.consumers.signals import stopping_on_signals
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.registry import LANES, capabilities_of
 from brokerlab.operations.extras import require

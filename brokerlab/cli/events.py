@@ -130,6 +130,10 @@ def consume(
     concurrency: Annotated[int, Option(help="Keys handled at once. Each key stays in order.")] = 1,
     batch: Annotated[int | None, Option(help="Give the handler lists of up to this many messages.")] = None,
     attempts: Annotated[int, Option(help="Tries before an event is a dead letter.")] = 3,
+    always_dead_letter: Annotated[
+        bool,
+        Option("--unsafe-always-dead-letter", help="Write dead letters even while every event fails or none decodes."),
+    ] = False,
     member: Annotated[str | None, Option(metavar="I/N", help="This consumer's place, to spread shards evenly.")] = None,
     until_idle: Annotated[bool, Option("--until-idle", help="Stop when no event is left.")] = False,
     prefetch: Prefetch = None,
@@ -150,7 +154,8 @@ def consume(
         raise InputError(f"give --member as I/N, such as 1/3, not {member!r}")
     if batch and not handler:
         raise InputError("--batch needs a --handler that takes a list")
-    work, retry = load_handler(handler) if handler else _print, Retry(attempts)
+    work = load_handler(handler) if handler else _print
+    retry = Retry(attempts, unsafe_always_dead_letter=always_dead_letter)
     with (
         open_topic(topic, lane, kafka, rabbitmq, codec=codec_for(form, schemas), dead_letter_suffix=suffix) as opened,
         open_jobs(opened, group, valkey) if jobs else nullcontext() as statuses,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from brokerlab.consumers.consumer import Consumer
 from brokerlab.consumers.contract import Member, Message
-from brokerlab.consumers.loop import Consumer
 from brokerlab.measuring.load import Sendable
 from brokerlab.producers.producer import Producer
 from brokerlab.topic import Topic

@@ -12,11 +12,13 @@ from typing import Any, Literal, Self
 
 import valkey
 
-from brokerlab.consumers.contract import DeadLetterWriter, Delivery, DoNotRetry, Failure, Message, TryLater
-from brokerlab.consumers.loop import Consumer
-from brokerlab.consumers.work import refuse_coroutine
+from brokerlab.consumers.consumer import Consumer
+from brokerlab.consumers.contract import Delivery, DoNotRetry, Failure, Message, TryLater
+from brokerlab.consumers.handlers import Handler
+from brokerlab.consumers.observer import Observer
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.operations import progress
+from brokerlab.producers.ownership import confirm_handler_sends
 from brokerlab.producers.producer import Producer
 from brokerlab.topic import Topic, check_group
 from brokerlab.transport.addresses import from_environment
@@ -116,10 +118,12 @@ class Jobs:
 
     def track(self, consumer: Consumer) -> None:
         """What its handler returns becomes the job's result. While Valkey is away, its events wait uncommitted."""
-        work, handler = consumer.work, consumer.work.handler
-        if work.batch:
+        if consumer.batch:
             raise InputError("a job's status needs one handler call for each event, so it does not go with batch")
+        consumer.add_middleware(self._tracking)
+        consumer.add_observer(_FailedJobs(self._insist))
 
+    def _tracking(self, handler: Handler) -> Handler:
         def tracked(message: Message) -> None:
             if message.id is None:
                 raise DoNotRetry("the event has no id, so it can have no status")
@@ -134,9 +138,9 @@ class Jobs:
                     self._unstored[job.id] = job  # so that the next try need not do the work again
                 raise
 
-        work.handler, work.dead_letters = tracked, _FailedJobs(work.dead_letters, self._put)
+        return tracked
 
-    def _run(self, handler: Any, message: Message, identity: str) -> Job:
+    def _run(self, handler: Handler, message: Message, identity: str) -> Job:
         def tell(fraction: float) -> None:
             with suppress(TryLater):
                 self._insist(Job(identity, "running", fraction))
@@ -146,7 +150,7 @@ class Jobs:
             result = handler(message)
         finally:
             progress.listener.reset(token)
-        refuse_coroutine(result)
+        confirm_handler_sends()  # a job that is done is not run again, so what it sent must be stored by now
         try:
             json.dumps(result)
         except (TypeError, ValueError) as error:
@@ -154,15 +158,12 @@ class Jobs:
         return Job(identity, "done", 1.0, result, round(time.monotonic() - began, 6))
 
     def _insist(self, job: Job) -> State | None:
+        """Store it and return the state that it had, or raise TryLater."""
         try:
-            return self._put(job)
+            with self._asking():
+                before = self._store(job, self._valkey)
         except Unreachable as error:
             raise TryLater(str(error)) from None
-
-    def _put(self, job: Job) -> State | None:
-        """Returns the state that it had."""
-        with self._asking():
-            before = self._store(job, self._valkey)
         return _STATES[before] if before >= 0 else None
 
     def _store(self, job: Job, client: Any) -> Any:
@@ -182,16 +183,12 @@ class Jobs:
         self._trouble = ""
 
 
-class _FailedJobs:
+class _FailedJobs(Observer):
     """A job has failed when its event becomes a dead letter, for whatever reason."""
 
-    def __init__(self, writer: DeadLetterWriter, put: Callable[[Job], object]) -> None:
-        self._writer, self._put = writer, put
+    def __init__(self, store: Callable[[Job], object]) -> None:
+        self._store = store
 
-    def write(self, delivery: Delivery, failure: Failure) -> None:
-        if delivery.id is not None:
-            self._put(Job(delivery.id, "failed", reason=f"{failure.error_type}: {failure.message}"))
-        self._writer.write(delivery, failure)
-
-    def close(self) -> None:
-        self._writer.close()
+    def before_dead_letter(self, event: Delivery, failure: Failure) -> None:
+        if event.id is not None:
+            self._store(Job(event.id, "failed", reason=f"{failure.error_type}: {failure.message}"))

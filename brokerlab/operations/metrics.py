@@ -4,14 +4,16 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
-from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure
-from brokerlab.consumers.loop import Consumer
+from brokerlab.consumers.consumer import Consumer
+from brokerlab.consumers.contract import Delivery, Failure
+from brokerlab.consumers.handlers import Handler
+from brokerlab.consumers.observer import Observer
 from brokerlab.errors import BrokerlabError, InputError
 from brokerlab.operations import reporting
 from brokerlab.operations.watching import GroupState, Watcher
@@ -21,7 +23,7 @@ from brokerlab.topic import Topic
 _LABELS = ("lane", "topic", "group")
 _COUNTS = {
     "handled": "Events whose handler returned.",
-    "failed": "Attempts that raised, and events that could not be decoded.",
+    "failed": "Attempts that raised or had a send fail, and events that could not be decoded.",
     "retried": "Attempts after an event's first.",
     "dead_lettered": "Dead letters written.",
 }
@@ -30,7 +32,11 @@ _OF_SHARDS = {
     "oldest_age_seconds": "The age of the oldest of them. Absent where it is unknown.",
     "stalled_seconds": "How long a backlog has been seen with no progress.",
 }
-_OF_GROUPS = {"consumers": "Consumers that the broker knows of.", "dead_letters": "Dead letters not yet redriven."}
+_OF_GROUPS = {
+    "consumers": "Consumers that the broker knows of.",
+    "dead_letters": "Dead letters not yet redriven.",
+    "holding_seconds": "How long a consumer has held for an outage. Absent if none is known to.",
+}
 _BUCKETS = (0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 log = logging.getLogger("brokerlab")
@@ -49,6 +55,10 @@ class Metrics:
             "brokerlab_handling_seconds", "The time of one handler call.", _LABELS, registry=registry, buckets=_BUCKETS
         )
         self._in_hand = Gauge("brokerlab_in_hand", "Events fetched and not finished.", _LABELS, registry=registry)
+        self._holding = Gauge("brokerlab_holding", "Consumers that hold for an outage.", _LABELS, registry=registry)
+        self._skipped = Counter(
+            "brokerlab_skipped", "Events that the broker removed unread.", (*_LABELS, "shard"), registry=registry
+        )
         self._sends = Counter("brokerlab_sends", "Ended sends.", ("lane", "topic", "outcome"), registry=registry)
         self._states: dict[tuple[str, ...], GroupState | None] = {}
         self._watched: set[tuple[str, ...]] = set()
@@ -74,22 +84,18 @@ class Metrics:
 
     def consumer(self, topic: Topic, consumer: Consumer) -> None:
         """Count what it does from now on, and watch its group."""
-        work, labels = consumer.work, (topic.promises.name, topic.name, consumer.work.group)
-        handled, failed, retried, dead = (self._counts[name].labels(*labels) for name in _COUNTS)
-        handler, seconds = work.handler, self._seconds.labels(*labels)
-
-        def counted(given: Any) -> object:
-            messages = given if isinstance(given, list) else [given]
-            retried.inc(sum(each.attempt > 1 for each in messages))
-            with seconds.time(), failed.count_exceptions():
-                result = handler(given)
-            handled.inc(len(messages))
-            return result
-
-        work.handler, work.dead_letters = counted, _CountedLetters(work.dead_letters, dead, failed)
+        labels = (topic.promises.name, topic.name, consumer.group)
+        counting = _Counting(
+            {name: counter.labels(*labels) for name, counter in self._counts.items()},
+            self._seconds.labels(*labels),
+            self._holding.labels(*labels),
+            lambda shard: self._skipped.labels(*labels, shard),
+        )
+        consumer.add_middleware(counting.middleware)
+        consumer.add_observer(counting)
         self._in_hand.labels(*labels).set_function(lambda: len(consumer.in_hand()))
         reporting.report(topic, consumer)
-        self.group(topic, work.group)
+        self.group(topic, consumer.group)
 
     def group(self, topic: Topic, group: str) -> None:
         """Ask the broker about the group, again and again. That shows a consumer which is stuck or gone."""
@@ -140,14 +146,44 @@ def _gauges(
         yield family
 
 
-class _CountedLetters:
-    def __init__(self, writer: DeadLetterWriter, dead: Counter, failed: Counter) -> None:
-        self._writer, self._dead, self._failed = writer, dead, failed
+class _Counting(Observer):
+    """One consumer's counts. Its middleware sees the handler's calls, and as an observer it hears of the rest."""
 
-    def write(self, delivery: Delivery, failure: Failure) -> None:
-        self._writer.write(delivery, failure)
-        self._dead.inc()
-        self._failed.inc(failure.error_type.endswith(".Undecodable"))
+    def __init__(
+        self, counts: Mapping[str, Counter], seconds: Histogram, holding: Gauge, skipped: Callable[[int], Counter]
+    ) -> None:
+        self._counts, self._seconds, self._holding, self._skipped = counts, seconds, holding, skipped
+        self._holds = False
 
-    def close(self) -> None:
-        self._writer.close()
+    def middleware(self, handler: Handler) -> Handler:
+        handled, retried = self._counts["handled"], self._counts["retried"]
+
+        def counted(given: Any) -> object:
+            messages = given if isinstance(given, list) else [given]
+            retried.inc(sum(each.attempt > 1 for each in messages))
+            with self._seconds.time():
+                result = handler(given)
+            handled.inc(len(messages))
+            return result
+
+        return counted
+
+    def on_failure(self, events: Sequence[Delivery], error: Exception) -> None:
+        self._counts["failed"].inc()
+
+    def on_dead_letter(self, event: Delivery, failure: Failure) -> None:
+        self._counts["dead_lettered"].inc()
+
+    def on_skip(self, shard: int, count: int) -> None:
+        self._skipped(shard).inc(count)
+
+    def on_hold(self, reason: str) -> None:
+        self._holds = True
+        self._holding.inc()
+
+    def on_resume(self) -> None:
+        self._holding.dec(self._holds)
+        self._holds = False
+
+    def on_stop(self) -> None:
+        self.on_resume()

@@ -12,8 +12,9 @@ from typing import Any
 
 from pika import BasicProperties
 
-from brokerlab.consumers.contract import Delivery, Settlement, Source, SourceListener
-from brokerlab.consumers.loop import Consumer
+from brokerlab.consumers.consumer import Consumer
+from brokerlab.consumers.contract import Delivery, Settlement
+from brokerlab.consumers.observer import Observer
 from brokerlab.errors import BrokerError
 from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
 from brokerlab.lanes.rabbitmq.queues import ClassicLane
@@ -27,46 +28,52 @@ _STALE_SECONDS = 3 * EVERY_SECONDS
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardReport:
     """One consumer's part of one shard."""
 
     held: int
     oldest: float | None
     """When the oldest event in hand was sent, if that is known."""
     rate: float
+    holding_since: float | None
+    """When the consumer began to hold for an outage, if it does."""
 
 
 def report(topic: Topic, consumer: Consumer) -> None:
     """Make the consumer tell `watch` what it holds, once a second while it runs. A log needs no such help."""
-    if isinstance(topic.lane, ClassicLane) and not isinstance(consumer.source, _Reporting):
-        exchange = topic.lane.name(consumer.work.group, "reports")
-        consumer.source = _Reporting(consumer, RabbitAdmin(topic.lane.address), exchange)
+    if isinstance(topic.lane, ClassicLane):
+        exchange = topic.lane.name(consumer.group, "reports")
+        consumer.add_observer(_Reporter(consumer, RabbitAdmin(topic.lane.address), exchange))
 
 
-class _Reporting:
+class _Reporter(Observer):
     """It has a connection of its own: RabbitMQ blocks one that publishes while it is short of memory or disk."""
 
     def __init__(self, consumer: Consumer, admin: RabbitAdmin, exchange: str) -> None:
         self._consumer, self._admin, self._exchange = consumer, admin, exchange
-        self._source: Source = consumer.source
         self._settled: Counter[int] = Counter()
+        self._holding_since: float | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="brokerlab-reports", daemon=True)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
+    def __eq__(self, other: object) -> bool:
+        """A consumer needs one, however often it is asked to report."""
+        return isinstance(other, _Reporter) and other._consumer is self._consumer
 
-    def open(self, listener: SourceListener) -> None:
-        self._source.open(listener)
+    def on_start(self) -> None:
         self._thread.start()
 
-    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
-        self._source.settle(deliveries, settlement)
-        self._settled.update(each.shard or 0 for each in deliveries)
+    def on_settle(self, events: Sequence[Delivery], settlement: Settlement) -> None:
+        self._settled.update(each.shard or 0 for each in events)
 
-    def close(self) -> None:
+    def on_hold(self, reason: str) -> None:
+        self._holding_since = time.time()
+
+    def on_resume(self) -> None:
+        self._holding_since = None
+
+    def on_stop(self) -> None:
         self._closed.set()
-        self._source.close()
         if self._thread.is_alive():
             self._thread.join(1)
 
@@ -81,8 +88,8 @@ class _Reporting:
                 if channel is None or channel.error:
                     self._admin.ensure_exchange(self._exchange)
                     channel = self._admin.connection.channel()
-                body = json.dumps({"format": FORMAT, "member": member, "shards": shards}).encode()
-                channel.publish(self._exchange, "", body, BasicProperties())
+                told = {"format": FORMAT, "member": member, "shards": shards, "holding_since": self._holding_since}
+                channel.publish(self._exchange, "", json.dumps(told).encode(), BasicProperties())
             if leaving:
                 return self._admin.close()
             self._closed.wait(EVERY_SECONDS)
@@ -102,9 +109,9 @@ class Listener:
     def __init__(self, lane: ClassicLane, group: str) -> None:
         self._lane, self._exchange = lane, lane.name(group, "reports")
         self._channel: Channel | None = None
-        self._heard: dict[str, tuple[float, dict[int, Holding]]] = {}
+        self._heard: dict[str, tuple[float, dict[int, ShardReport]]] = {}
 
-    def holdings(self) -> list[dict[int, Holding]]:
+    def reports(self) -> list[dict[int, ShardReport]]:
         """By shard, for each consumer that has reported of late."""
         if self._channel is None or self._channel.error:
             self._lane.admin.ensure_exchange(self._exchange)
@@ -124,5 +131,8 @@ class Listener:
             if told["format"] == FORMAT and told["shards"] is None:
                 self._heard.pop(told["member"], None)
             elif told["format"] == FORMAT:
-                shards = {int(shard): Holding(*each) for shard, each in told["shards"].items()}
+                since = told.get("holding_since")
+                shards = {
+                    int(n): ShardReport(held, oldest, rate, since) for n, (held, oldest, rate) in told["shards"].items()
+                }
                 self._heard[told["member"]] = time.monotonic(), shards

@@ -8,7 +8,7 @@ from typing import Any
 
 from brokerlab.lanes.contract import ShardView
 from brokerlab.lanes.rabbitmq.queues import ClassicLane
-from brokerlab.operations.reporting import Holding, Listener
+from brokerlab.operations.reporting import Listener, ShardReport
 from brokerlab.topic import Topic, check_group
 
 
@@ -24,6 +24,8 @@ class State:
     consumers: int | None
     dead_letters: int
     """Not yet redriven."""
+    holding_seconds: float | None
+    """How long a consumer has held its events for an outage. None if none is known to."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Watcher:
     def look(self) -> GroupState:
         consumers, views = self._topic.observe(self._group)
         now = time.monotonic()
-        reports = self._listener.holdings() if self._listener else []
+        reports = self._listener.reports() if self._listener else []
         if self._count_letters:
             self._letters = self._count_letters()
         heard_all = len(reports) >= (consumers or 0)
@@ -63,22 +65,24 @@ class Watcher:
             _known(sum, (each.rate for each in shards)),
             consumers,
             self._letters.total(),
+            max((each.holding_seconds for each in shards if each.holding_seconds is not None), default=None),
             self._group,
             shards,
         )
 
     def _shard(
-        self, shard: int, view: ShardView, now: float, reports: Sequence[dict[int, Holding]], heard_all: bool
+        self, shard: int, view: ShardView, now: float, reports: Sequence[dict[int, ShardReport]], heard_all: bool
     ) -> ShardState:
         then, before = self._last.get(shard, (now, view))
         self._last[shard] = now, view
-        backlog, oldest, rate = view.backlog, view.oldest, None
+        backlog, oldest, holding, rate = view.backlog, view.oldest, view.holding_since, None
         settled = backlog == 0
         if self._listener and backlog is not None:
             own = [each[shard] for each in reports if shard in each]
             backlog += sum(each.held for each in own)
             # A queue hands out its oldest first.
             oldest = min(filter(None, (each.oldest for each in own)), default=None)
+            holding = min(filter(None, (each.holding_since for each in own)), default=None)
             if heard_all:
                 rate = sum(each.rate for each in own)
             settled = backlog == 0 and rate is not None
@@ -88,13 +92,18 @@ class Watcher:
             self._moved_at[shard] = now
         return ShardState(
             backlog,
-            0.0 if settled else None if oldest is None else round(max(0.0, time.time() - oldest), 1),
+            0.0 if settled else _age(oldest),
             None if backlog is None else round(now - self._moved_at[shard], 1),
             None if rate is None else round(rate, 1),
             view.consumers,
             self._letters[shard],
+            _age(holding),
             shard,
         )
+
+
+def _age(since: float | None) -> float | None:
+    return None if since is None else round(max(0.0, time.time() - since), 1)
 
 
 def _known(combine: Callable[[list[Any]], Any], values: Iterable[float | None]) -> Any:

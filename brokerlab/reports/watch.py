@@ -16,6 +16,12 @@ def render(title: str, groups: Sequence[GroupState]) -> Table:
         table.add_row(Text(group.group), "all", *_cells(group), style="bold")
         for shard in group.shards if len(group.shards) > 1 else ():
             table.add_row("", str(shard.shard), *_cells(shard))
+    holds = [
+        f"{each.group} has held for an outage for {each.holding_seconds:,.0f} s: every handler call fails."
+        for each in groups
+        if each.holding_seconds is not None
+    ]
+    table.caption, table.caption_justify = Text("\n".join(holds), style="bold yellow") if holds else None, "left"
     return table
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from brokerlab.brokers.handheld import LocalBrokers
 from brokerlab.comparison import load_events
-from brokerlab.consumers.work import Handler, require_plain
+from brokerlab.consumers.handlers import Handler, require_plain
 from brokerlab.errors import BrokerError, InputError
 from brokerlab.lanes.registry import capabilities_of
 from brokerlab.reports.words import inert

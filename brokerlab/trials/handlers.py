@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from brokerlab.consumers.contract import Message
-from brokerlab.consumers.work import Handler, require_plain
+from brokerlab.consumers.handlers import Handler, require_plain
 from brokerlab.errors import InputError
 from brokerlab.trials.history import Recorder
 

@@ -13,15 +13,16 @@ from contextlib import contextmanager
 
 from filelock import FileLock
 
-from brokerlab.consumers.contract import DeadLetterWriter, Delivery, Failure, Member, Message
+from brokerlab.consumers.contract import Member, Message
+from brokerlab.consumers.handlers import require_done
 from brokerlab.consumers.inbox import Inbox
 from brokerlab.producers.contract import Sender, SendError, send_all
 from brokerlab.topic import Topic
 from brokerlab.transport.record import Record
-from brokerlab.trials.handlers import load_handler
+from brokerlab.trials.handlers import load_handler, recording_errors
 from brokerlab.trials.history import Recorder, digest
 from brokerlab.trials.kill_points import strike
-from brokerlab.trials.recording import RecordedSource
+from brokerlab.trials.recording import HistoryObserver
 from brokerlab.trials.roles import Kill, Reader, Venue
 
 EFFECTS_FILE = "effects.sqlite"
@@ -47,7 +48,7 @@ class _Work:
     def __init__(self, venue: Venue, role: Reader, record: Recorder, keys: Mapping[str, str], topic: Topic) -> None:
         self._venue, self._role, self._record, self._keys, self._topic = venue, role, record, keys, topic
         sys.path[:0] = venue.workplace.import_path if venue.workplace else ()
-        self._user = load_handler(venue.handler) if venue.handler else None
+        self._user = recording_errors(load_handler(venue.handler), record) if venue.handler else None
         self._user_seconds = 0.0
         self._started = itertools.count(1)
         self._failures: Counter[str | None] = Counter()
@@ -104,7 +105,7 @@ class _Work:
     def _effect(self, message: Message, cursor: sqlite3.Cursor | None) -> bool:
         if self._user:
             started = time.monotonic()
-            self._user(message)
+            require_done(self._user(message))
             self._user_seconds = time.monotonic() - started
         if cursor:
             cursor.execute("INSERT INTO effects VALUES (?, ?)", (message.group, message.id))
@@ -119,18 +120,6 @@ class _Work:
             seconds += _SLOW_SECONDS + min(5.0, _SLOW_HANDLERS * (self._user_seconds + role.seconds))
         if seconds:
             time.sleep(seconds)
-
-
-class _DyingWriter:
-    def __init__(self, writer: DeadLetterWriter, record: Recorder, kill: Kill) -> None:
-        self._writer, self._record, self._kill, self._written = writer, record, kill, itertools.count(1)
-
-    def write(self, delivery: Delivery, failure: Failure) -> None:
-        self._writer.write(delivery, failure)
-        strike(self._record, self._kill, "after-dead-letter", next(self._written), delivery.id)
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 def run_reader(
@@ -154,14 +143,12 @@ def run_reader(
             prefetch=role.prefetch,
             concurrency=role.concurrency,
             member=member,
+            observer=HistoryObserver(record, role.kill),
         )
     if role.reports:
         from brokerlab.operations.reporting import report  # loads RabbitMQ's lanes
 
         report(topic, consumer)
-    consumer.source = RecordedSource(consumer.source, record)
-    if role.kill:
-        consumer.work.dead_letters = _DyingWriter(consumer.work.dead_letters, record, role.kill)
     record("loaded")
     if next(orders, None):
         consumer.run()

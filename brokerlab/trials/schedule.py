@@ -13,7 +13,7 @@ from brokerlab.brokers import local
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.brokers.install import Say
 from brokerlab.brokers.lookup import Endpoint
-from brokerlab.consumers.window import HEED_SECONDS
+from brokerlab.consumers.signals import HEED_SECONDS
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import Broker
 from brokerlab.trials import runs

@@ -12,7 +12,7 @@ from brokerlab.topic import Topic
 from brokerlab.trials.history import Recorder, digest
 from brokerlab.trials.kill_points import strike
 from brokerlab.trials.reading import open_effects
-from brokerlab.trials.recording import RecordedSource
+from brokerlab.trials.recording import HistoryObserver
 from brokerlab.trials.roles import Kill, Venue
 from brokerlab.trials.sending import outcome_recorder
 
@@ -61,8 +61,7 @@ def run_job_worker(
         op = "handled" if once(message) else "skipped"
         record(op, id=message.id, digest=digest([message.key, message.value]), shard=message.shard)
 
-    consumer = topic.consumer(group, handle)
-    consumer.source = RecordedSource(consumer.source, record)
+    consumer = topic.consumer(group, handle, observer=HistoryObserver(record))
     record("loaded")
     if next(orders, None):
         consumer.run()

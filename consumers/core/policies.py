@@ -27,14 +27,21 @@ class Retry:
     """Crashes pinned on one event before it is set aside, where the broker counts deliveries."""
     unsafe_requeue: bool = False
     """Hand a failed event back to its queue. That breaks key order, and the broker decides its end."""
+    outage_timeout: float = 60.0
+    """With `until_idle`, the seconds of holding for an outage after which `run` raises OutageTimeout."""
+    unsafe_always_dead_letter: bool = False
+    """Write dead letters even while every event fails, or none decodes. An outage then fills them with good events."""
 
     def __post_init__(self) -> None:
         if (self.attempts is not None and self.attempts < 1) or self.crashes < 1:
             raise InputError("attempts and crashes must be at least 1")
         if not (self.delay >= 0 and self.max_delay >= 0 and self.factor >= 1 and 0 <= self.jitter <= 1):
             raise InputError("delays must not be negative, factor must be at least 1, and jitter 0 to 1")
+        if not self.outage_timeout > 0:
+            raise InputError(f"outage_timeout must be above 0 seconds, not {self.outage_timeout!r}")
 
     def wait_after(self, attempt: int) -> float:
+        """The seconds between that attempt's failure and the next attempt."""
         ceiling = max(self.max_delay, self.delay)
         try:
             wait = min(ceiling, self.delay * float(self.factor) ** (attempt - 1))

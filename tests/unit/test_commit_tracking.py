@@ -2,13 +2,13 @@
 
 import math
 
+from brokerlab.consumers.window import Window
 from hypothesis import given
 from hypothesis import strategies as st
 
 from brokerlab import Retry
 from brokerlab.consumers.contract import Delivery
 from brokerlab.consumers.core.offsets import OffsetTracker
-from brokerlab.consumers.window import Window
 
 logs = st.lists(st.integers(0, 80), unique=True, min_size=1).map(sorted)
 

@@ -1,0 +1,346 @@
+"""The consumer as a state machine. A driver tells it what was fetched, what ended and what time it is."""
+
+import math
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+
+from brokerlab.consumers.contract import Delivery, Failure, RetryState, Settlement, TryLater
+from brokerlab.consumers.core.batch import Batch, Outcome, Postpone
+from brokerlab.consumers.core.crashes import CrashSuspects
+from brokerlab.consumers.core.failures import Decision, decide, describe
+from brokerlab.consumers.core.outage import Hold, OutageDetector, has_failed
+from brokerlab.consumers.core.policies import Retry
+from brokerlab.consumers.core.scheduler import KeyScheduler
+
+_SURELY_AN_OUTAGE = 4
+"""With so many keys failing unexplained, there is no need to try one more."""
+_EMPTY_HOLD_SECONDS = 5.0
+"""A hold whose events were taken away lasts this long, since they often come straight back."""
+
+
+@dataclass(frozen=True)
+class CoreOptions:
+    retry: Retry
+    by_key: bool
+    """Keys run side by side. Otherwise each feed runs in its own order."""
+    batched: bool = False
+    """One handler call takes a whole batch, which may mix ordering keys."""
+    holds: bool = True
+    """Tell an outage from a poison event. Otherwise an event's last attempt always leads to its dead letter."""
+    can_requeue: bool = False
+    counts_crashes: bool = False
+    max_hold_seconds: float | None = None
+
+
+class ConsumerCore:
+    """Answers what may run, what is a dead letter, and what may be committed. No two calls may overlap.
+
+    A delivery is in one place at a time: waiting in the scheduler, running in a batch, waiting for its handler's
+    sends to be confirmed, or finished until `collect` takes it.
+    """
+
+    def __init__(self, options: CoreOptions) -> None:
+        self._options, self._retry = options, options.retry
+        self._scheduler = KeyScheduler(by_key=options.by_key)
+        self._outage = OutageDetector(self._scheduler, options.retry.attempts)
+        self._crashes = CrashSuspects() if options.counts_crashes and options.retry.attempts else None
+        self._running: dict[Batch, None] = {}
+        self._sending: set[Delivery] = set()
+        self._finished: dict[Settlement, list[Delivery]] = {"done": [], "retry": []}
+        self._exhausted: list[Delivery] = []  # they have used their attempts, and wait for a verdict
+        self._probe: Batch | None = None  # the call that is to show whether the handler works at all
+        self._revoking: Collection[Hashable] = ()
+        self._dropped: list[Delivery] = []
+        self._step = 0
+        self._solo = self._closed = False
+        self._filled_at = self._emptied_at = 0.0
+
+    @property
+    def empty(self) -> bool:
+        """Nothing is fetched and unfinished."""
+        return not self._scheduler and not self._sending
+
+    @property
+    def has_work(self) -> bool:
+        """Something waits or runs. What waits only for its sends needs no handler."""
+        return bool(self._scheduler)
+
+    @property
+    def busy(self) -> bool:
+        """Something has started and not ended."""
+        return bool(self._running or self._sending)
+
+    @property
+    def ready_count(self) -> int:
+        """How many handlers are worth waking."""
+        return 1 if self._outage.hold else self._scheduler.ready_count + len(self._exhausted)
+
+    @property
+    def hold(self) -> Hold | None:
+        return self._outage.hold
+
+    def in_hand(self) -> list[Delivery]:
+        return [*self._running_deliveries(), *self._sending, *self._scheduler]
+
+    @property
+    def next_due(self) -> float | None:
+        """When `take` may have an answer although nothing else has happened."""
+        if hold := self._outage.hold:
+            return None if self._probe else hold.next_probe
+        due = self._scheduler.next_due
+        return None if due == math.inf else due
+
+    def add(self, deliveries: Sequence[Delivery], now: float) -> None:
+        if self.empty:
+            self._filled_at = now
+        if self._crashes:
+            self._crashes.mark(deliveries)
+        self._scheduler.add(deliveries)
+
+    def take(self, limit: int, now: float) -> Batch | None:
+        """Up to `limit` deliveries that may start now. Each batch must be given to `end`."""
+        if self._closed or self._solo:
+            return None
+        if self._exhausted and (batch := self._judge_exhausted(now)):
+            return batch
+        if self._outage.hold:
+            return self._take_while_holding(self._outage.hold, now)
+        first = self._scheduler.peek(now)
+        if first is None or not self._may_start(first):
+            return None
+        return self._start(*self._scheduler.take(limit, mixed=self._options.batched))
+
+    def end(self, batch: Batch, outcome: Outcome, now: float) -> Batch | None:
+        """Close a batch. If that leaves a dead letter to write, its batch is returned, for the caller to run next."""
+        self._read_progress(batch, now)
+        del self._running[batch]
+        self._solo, was_probe = False, batch is self._probe
+        if was_probe:
+            self._probe = None
+        rest = batch.deliveries[batch.finished :]
+        if isinstance(outcome, Exception) and self._options.batched and len(rest) > 1:
+            for each in rest:  # find the guilty one, and count no attempt against the others
+                each.retry = RetryState()
+        elif outcome is not None:
+            delivery = rest[0]
+            state = delivery.retry = delivery.retry or RetryState()
+            if isinstance(outcome, Postpone):
+                state.due = now + outcome.seconds
+            elif isinstance(outcome, Failure):
+                state.dead_letter = outcome
+            else:
+                began = self._next_step() if batch.finished else batch.began
+                if not self._fail(delivery, outcome, began, now, was_probe=was_probe):
+                    del rest[0]
+            if state.dead_letter and not isinstance(outcome, Postpone):
+                self._put_back(rest[1:], now)
+                return self._start([delivery], batch.keys)
+        self._put_back(rest, now)
+        self._scheduler.release(batch.keys, now)
+        return None
+
+    def sends_ended(self, batch: Batch, deliveries: Sequence[Delivery], error: Exception | None, now: float) -> None:
+        """The sends of the one handler call that had these deliveries have all ended. An error fails that call."""
+        self._read_progress(batch, now)
+        self._sending.difference_update(deliveries)
+        if error is None:
+            self._finished["done"].extend(deliveries)
+            self._succeeded(batch, now)
+            return
+        for each in deliveries:
+            each.retry = each.retry or RetryState()
+        if len(deliveries) > 1 or self._fail(deliveries[0], error, batch.began, now, was_probe=False):
+            self._put_back(deliveries, now)
+
+    def collect(self, now: float) -> dict[Settlement, list[Delivery]]:
+        """What has finished since the last call, and so may be committed."""
+        for batch in self._running:
+            self._read_progress(batch, now)
+        if hold := self._outage.hold:
+            self._tend(hold, now)
+        finished, self._finished = self._finished, {"done": [], "retry": []}
+        return finished
+
+    def revoke(self, feeds: Collection[Hashable], now: float) -> None:
+        """Forget the waiting deliveries of these feeds. Started ones go on: see `revoked`."""
+        self._revoking = feeds
+        self._dropped += self._remove(feeds, now)
+        if self._crashes:
+            self._crashes.forget(feeds)
+
+    def revoked(self) -> list[Delivery] | None:
+        """None while a delivery of the revoked feeds is under way. Then, those that were dropped unfinished."""
+        started = (*self._sending, *(each for batch in self._running for each in batch.deliveries))
+        if any(each.feed in self._revoking for each in started):
+            return None
+        dropped, self._dropped, self._revoking = self._dropped, [], ()
+        return dropped
+
+    def close(self) -> None:
+        """Start nothing more."""
+        self._closed = True
+
+    def _next_step(self) -> int:
+        self._step += 1
+        return self._step
+
+    def _running_deliveries(self) -> list[Delivery]:
+        return [each for batch in self._running for each in batch.deliveries[batch.seen :]]
+
+    def _may_start(self, delivery: Delivery) -> bool:
+        return not (delivery.retry and delivery.retry.solo and self._running)
+
+    def _start(self, deliveries: list[Delivery], keys: list[Hashable]) -> Batch:
+        self._step += 1
+        batch = Batch(deliveries, keys, self._step)
+        if state := deliveries[0].retry:
+            batch.dead_letter, self._solo = state.dead_letter, state.solo
+        self._running[batch] = None
+        return batch
+
+    def _start_probe(self, delivery: Delivery) -> Batch | None:
+        if self._may_start(delivery):
+            delivery.retry = delivery.retry or RetryState()
+            self._probe = self._start([delivery], [self._scheduler.take_one(delivery)])
+        return self._probe
+
+    def _put_back(self, deliveries: Sequence[Delivery], now: float) -> None:
+        if self._revoking:
+            self._dropped += [each for each in deliveries if each.feed in self._revoking]
+            self._exhausted = [each for each in self._exhausted if each.feed not in self._revoking]
+            deliveries = [each for each in deliveries if each.feed not in self._revoking]
+        if deliveries:
+            self._scheduler.put_back(deliveries, now)
+
+    def _remove(self, feeds: Collection[Hashable], now: float) -> list[Delivery]:
+        self._exhausted = [each for each in self._exhausted if each.feed not in feeds]
+        return self._scheduler.remove(feeds, now)
+
+    def _read_progress(self, batch: Batch, now: float) -> None:
+        through = batch.deliveries[batch.seen : batch.finished]
+        batch.seen += len(through)
+        if batch.sending:
+            self._sending.update(each for each in through if each in batch.sending)
+            through = [each for each in through if each not in batch.sending]
+        if through:
+            self._finished["done"] += through
+            if not batch.dead_letter:
+                self._succeeded(batch, now)
+
+    def _succeeded(self, batch: Batch, now: float) -> None:
+        self._step += 1
+        self._outage.note_success(batch.began, self._step, batch.deliveries[0].retry)
+        if (hold := self._outage.hold) and batch.began > hold.step:
+            self._resume(now)
+
+    def _fail(self, delivery: Delivery, error: Exception, began: int, now: float, *, was_probe: bool) -> bool:
+        """Apply the failure to the event, and to what is known of an outage. False if the event is handed back."""
+        state, outage = delivery.retry, self._outage
+        assert state
+        decision = decide(state, error, self._retry, now, can_requeue=self._options.can_requeue)
+        if decision is Decision.REQUEUE:
+            self._finished["retry"].append(delivery)
+            return False
+        holds = self._options.holds and (self._retry.attempts is not None or isinstance(error, TryLater))
+        if decision is Decision.DEAD_LETTER or (decision is Decision.EXHAUSTED and not holds):
+            state.dead_letter = describe(state)
+        elif holds:
+            others_work = outage.succeeded_since(state.last_failed)
+            outage.note_failure(state, began, self._next_step())
+            if outage.hold:
+                self._wait_in_hold(state, now)
+                if was_probe:
+                    outage.probe_failed(now)
+            elif decision is Decision.EXHAUSTED and others_work:
+                state.dead_letter = describe(state)
+            elif (was_probe and self._exhausted) or outage.everything_fails or self._all_try_later(delivery):
+                self._wait_in_hold(state, now)
+                self._begin_hold(error, now)
+            elif decision is Decision.EXHAUSTED:
+                state.due = math.inf
+                self._exhausted.append(delivery)
+        return True
+
+    def _all_try_later(self, delivery: Delivery) -> bool:
+        """TryLater never uses up an event's attempts, so its second time in a row stands in for that."""
+        assert delivery.retry
+        if delivery.retry.postponements < 2 or self._outage.succeeded_since(delivery.retry.first_failed):
+            return False
+        return self._outage.unexplained_failures([delivery, *self._running_deliveries()]) > 1
+
+    def _judge_exhausted(self, now: float) -> Batch | None:
+        """Settle the fate of events that have used their attempts. That may take a call to an event of another key."""
+        outage = self._outage
+        self._condemn([each for each in self._exhausted if outage.succeeded_since(_state(each).last_failed)], now)
+        if not self._exhausted or self._probe:
+            return None
+        running, state = self._running_deliveries(), _state(self._exhausted[0])
+        news_is_coming = bool(self._sending) or not all(map(has_failed, running))
+        unexplained = outage.unexplained_failures(running)
+        if (news_is_coming or unexplained < _SURELY_AN_OUTAGE) and (other := next(outage.untried(), None)):
+            return self._start_probe(other)
+        if news_is_coming:
+            return None
+        if unexplained > 1 or outage.still_unreachable(state):
+            assert state.error
+            self._begin_hold(state.error, now)
+        else:
+            self._condemn(self._exhausted, now)
+        return None
+
+    def _condemn(self, deliveries: list[Delivery], now: float) -> None:
+        if deliveries:
+            for state in map(_state, deliveries):
+                state.dead_letter, state.due = describe(state), now
+                self._outage.note_dead_letter(state)
+            self._exhausted = [each for each in self._exhausted if not _state(each).dead_letter]
+            self._scheduler.reschedule(now)
+
+    def _begin_hold(self, error: Exception, now: float) -> None:
+        self._outage.begin_hold(error, self._next_step(), now)
+        for each in self._exhausted:
+            self._wait_in_hold(_state(each), now)
+        self._exhausted = []
+
+    def _wait_in_hold(self, state: RetryState, now: float) -> None:
+        """The probes' own back-off sets the pace now. Only a delay that the handler named still counts."""
+        if not _names_a_delay(state):
+            state.due = now + self._retry.delay
+
+    def _take_while_holding(self, hold: Hold, now: float) -> Batch | None:
+        if self._probe or now < hold.next_probe:
+            return None
+        for first in [queue[0] for queue in self._scheduler.idle_queues()]:
+            if first.retry and first.retry.dead_letter and first.retry.due <= now and self._may_start(first):
+                return self._start([first], [self._scheduler.take_one(first)])
+        if (chosen := self._outage.choose_probe(now)) and (probe := self._start_probe(chosen)):
+            return probe
+        hold.next_probe = now + max(0.05, min(self._retry.delay, 1.0))  # nothing is due yet
+        return None
+
+    def _resume(self, now: float) -> None:
+        states = [each.retry for each in self.in_hand() if each.retry and each.retry.error]
+        states = [state for state in states if not state.dead_letter]
+        self._outage.end_hold(states)
+        for state in states:
+            if not _names_a_delay(state):
+                state.due = now
+        self._scheduler.reschedule(now)
+
+    def _tend(self, hold: Hold, now: float) -> None:
+        limit = self._options.max_hold_seconds
+        if not self.empty:
+            self._emptied_at = now
+            if limit is not None and now - self._filled_at > limit and not self.busy:
+                self._finished["retry"] += self._remove({each.feed for each in self._scheduler}, now)
+        elif now - max(self._emptied_at, hold.since) > _EMPTY_HOLD_SECONDS:
+            self._resume(now)
+
+
+def _state(delivery: Delivery) -> RetryState:
+    assert delivery.retry
+    return delivery.retry
+
+
+def _names_a_delay(state: RetryState) -> bool:
+    return isinstance(state.error, TryLater) and state.error.delay is not None

@@ -1,0 +1,182 @@
+"""Runs a batch: decodes its events and calls the handler, or writes a dead letter. The core decides what follows."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from brokerlab.consumers.codec_check import CodecCheck
+from brokerlab.consumers.contract import (
+    CrashCounter,
+    DeadLetterWriter,
+    Delivery,
+    Failure,
+    HandlerMisuse,
+    Message,
+    TryLater,
+)
+from brokerlab.consumers.core.batch import Batch, Outcome, Postpone
+from brokerlab.consumers.core.policies import Retry
+from brokerlab.consumers.handlers import Handler, require_done
+from brokerlab.consumers.observer import Observer, Observers
+from brokerlab.errors import BrokerError, Undecodable, Unreachable
+from brokerlab.producers.ownership import HandlerSends, PendingSends, confirm_handler_sends
+from brokerlab.schemas.codecs import Codec
+from brokerlab.transport.record import FORMAT, FORMAT_HEADER, BinaryKey, text
+
+_LETTER_RETRY = Postpone(1.0)
+_CODEC_RETRY = Postpone(0.2)
+
+log = logging.getLogger("brokerlab")
+
+
+class Driver(Protocol):
+    """What the processor needs from whoever calls it."""
+
+    cut_short: bool
+    """While this is set, a batch ends after its present delivery."""
+
+    def in_hand(self) -> list[Delivery]: ...
+
+    def await_sends(self, batch: Batch, deliveries: Sequence[Delivery], sends: PendingSends) -> None:
+        """Tell the core once these sends have ended, without waiting for that."""
+
+
+class Processor:
+    def __init__(
+        self,
+        topic: str,
+        group: str,
+        handler: Handler,
+        codec: Codec,
+        retry: Retry,
+        dead_letters: DeadLetterWriter,
+        crashes: CrashCounter | None,
+        observers: Observers,
+        in_hand: Callable[[], list[Delivery]],
+        *,
+        batched: bool,
+        checks_codec: bool,
+    ) -> None:
+        self.handler = handler
+        self._topic, self._group, self._codec, self._retry, self._batched = topic, group, codec, retry, batched
+        self._dead_letters, self._crashes, self._observers = dead_letters, crashes, observers
+        self._codec_check = CodecCheck(self._message, in_hand)
+        self._codec_check.proven = not checks_codec
+
+    def run(self, batch: Batch, driver: Driver) -> Outcome:
+        """Counts up `batch.finished`. Whatever it raises is no event's fault, and stops the consumer."""
+        if batch.dead_letter:
+            return self._write_dead_letter(batch, batch.dead_letter)
+        first = batch.deliveries[0]
+        if not (first.retry and first.retry.solo):
+            return self._handle(batch, driver)
+        if failure := self._count_start(first):
+            return failure
+        try:
+            return self._handle(batch, driver)
+        finally:  # also for SystemExit and Ctrl-C: only a process that dies here leaves its count behind
+            self._clear_count(first)
+
+    def close(self) -> None:
+        self._dead_letters.close()
+        if self._crashes:
+            self._crashes.close()
+
+    def _handle(self, batch: Batch, driver: Driver) -> Outcome:
+        with HandlerSends() as sends:
+            try:
+                if self._batched or batch.deliveries[0].retry:
+                    self._call_once(batch, driver, sends)
+                else:
+                    self._call_for_each(batch, driver, sends)
+                return None
+            except HandlerMisuse:
+                raise
+            except Exception as raised:
+                error = raised
+                if abandoned := sends.take():  # the call is repeated or set aside, whatever becomes of them
+                    abandoned.when_ended(lambda _: None)
+        failed = batch.deliveries if self._batched else [batch.deliveries[batch.finished]]
+        if isinstance(error, Undecodable):
+            if len(failed) > 1:
+                return error  # each is tried again alone
+            if not self._codec_check.blames(failed[0], error):
+                return _CODEC_RETRY
+        self._observers.tell(Observer.on_failure, failed, error)
+        return error
+
+    def _call_for_each(self, batch: Batch, driver: Driver, sends: HandlerSends) -> None:
+        handler, message = self.handler, self._message
+        for delivery in batch.deliveries:
+            result = handler(message(delivery))
+            if result is not None:
+                require_done(result)
+            if sends.pending is None:
+                batch.finished += 1
+            else:
+                self._finish(batch, [delivery], driver, sends)
+            if driver.cut_short:
+                return
+
+    def _call_once(self, batch: Batch, driver: Driver, sends: HandlerSends) -> None:
+        state = batch.deliveries[0].retry
+        messages = [self._message(each, state.attempt if state else 1) for each in batch.deliveries]
+        require_done(self.handler(messages if self._batched else messages[0]))
+        if state:  # after one failure, later events of its key do not run ahead of its sends
+            confirm_handler_sends()
+        self._finish(batch, batch.deliveries, driver, sends)
+
+    def _finish(self, batch: Batch, deliveries: Sequence[Delivery], driver: Driver, sends: HandlerSends) -> None:
+        if pending := sends.take():
+            batch.sending.update(deliveries)
+        batch.finished += len(deliveries)
+        if pending:
+            driver.await_sends(batch, deliveries, pending)
+
+    def _message(self, delivery: Delivery, attempt: int = 1) -> Message:
+        headers = dict(delivery.headers) if delivery.headers else {}
+        if FORMAT_HEADER in headers and (version := text(headers[FORMAT_HEADER])) != FORMAT:
+            raise Undecodable(f"the event has format {version!r}, which needs a newer brokerlab")
+        try:
+            key = None if delivery.key is None else delivery.key.decode()
+        except UnicodeDecodeError:
+            key = BinaryKey.of(delivery.key or b"")
+        if (body := delivery.body) is None:
+            value = None
+        else:
+            value = self._codec.decode(body)
+            self._codec_check.proven = True
+        shard, offset = delivery.shard or 0, delivery.offset
+        return Message(delivery.id, key, value, self._group, attempt, self._topic, shard, offset, headers, body is None)
+
+    def _write_dead_letter(self, batch: Batch, failure: Failure) -> Outcome:
+        (delivery,) = batch.deliveries
+        try:
+            self._observers.tell(Observer.before_dead_letter, delivery, failure)
+            self._dead_letters.write(delivery, failure)
+        except (TryLater, Unreachable) as error:
+            log.warning("event %r stays uncommitted until its dead letter is written: %s", delivery.id, error)
+            return _LETTER_RETRY
+        self._observers.tell(Observer.on_dead_letter, delivery, failure)
+        if delivery.retry and delivery.retry.solo:
+            self._clear_count(delivery)
+        batch.finished = 1
+        return None
+
+    def _count_start(self, delivery: Delivery) -> Failure | None:
+        """Record that a suspect starts. If too many of its starts never ended, that is its dead letter's cause."""
+        try:
+            crashes = self._crashes.add(delivery) if self._crashes else 0
+        except BrokerError as error:
+            log.warning("cannot count the crashes of event %r: %s", delivery.id, error)
+            return None
+        if crashes < self._retry.crashes:
+            return None
+        return Failure("brokerlab.ProcessDied", f"the process died {crashes} times while handling it", "", crashes)
+
+    def _clear_count(self, delivery: Delivery) -> None:
+        try:
+            if self._crashes:
+                self._crashes.clear(delivery)
+        except BrokerError as error:
+            log.warning("cannot clear the crash count of event %r: %s", delivery.id, error)
