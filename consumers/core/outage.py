@@ -15,7 +15,7 @@ from brokerlab.consumers.core.scheduler import KeyScheduler
 
 FAILURES_IN_A_ROW = 64
 """So many events failing with no success between them are an outage, before any has used its attempts."""
-_PROBES = Retry(delay=0.05, max_delay=5.0)
+_PROBES = Retry(delay=0.05, max_delay=2.0)
 """The waits between the calls of a consumer that holds."""
 
 

@@ -1,0 +1,254 @@
+"""The consumer's core as a state machine: any order of fetches, failures, outages, rebalances and stops."""
+
+import random
+from collections import defaultdict
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from brokerlab import DoNotRetry, Retry, TryLater
+from brokerlab.consumers.contract import Delivery
+from brokerlab.consumers.core.batch import Postpone
+from brokerlab.consumers.core.offsets import OffsetTracker
+from brokerlab.consumers.core.state import ConsumerCore, CoreOptions
+
+PREFETCH, SHARDS = 8, (0, 1)
+ERRORS = {"fails": ValueError, "away": ConnectionError, "hopeless": DoNotRetry, "later": TryLater}
+RESULTS = st.sampled_from(["returns", "returns", "returns", "sends", "fails", "fails", *ERRORS])
+
+
+class Group(RuleBasedStateMachine):
+    """A log of two shards, and one member at a time. The machine plays the broker, the driver and the handler."""
+
+    @initialize(
+        threads=st.sampled_from([1, 3]),
+        batched=st.booleans(),
+        attempts=st.sampled_from([1, 2, 3]),
+        holds=st.sampled_from([True, True, False]),
+    )
+    def begin(self, threads, batched, attempts, holds):
+        random.seed(0)
+        self.threads, self.now, self.outage = threads, 0.0, False
+        self.options = CoreOptions(Retry(attempts), threads > 1, batched, holds, counts_crashes=True)
+        self.log = {shard: [] for shard in SHARDS}  # each event's key
+        self.commits = dict.fromkeys(SHARDS, (0, ""))
+        self.complete = set()  # handled with every send confirmed, or written as a dead letter
+        self.passed = set()  # its handler has returned at some time, or it is a dead letter
+        self.join()
+
+    def join(self):
+        self.core, self.running, self.sending = ConsumerCore(self.options), [], []
+        self.trackers, self.cursors, self.unsettled = {}, {}, set()
+        for shard in SHARDS:
+            self.assign(shard)
+
+    def assign(self, shard):
+        self.trackers[shard], self.cursors[shard] = OffsetTracker(*self.commits[shard]), self.commits[shard][0]
+
+    @rule(shard=st.sampled_from(SHARDS), keys=st.lists(st.sampled_from("abc-"), min_size=1, max_size=6))
+    def produce(self, shard, keys):
+        self.log[shard] += [None if key == "-" else f"{shard}{key}".encode() for key in keys]
+        self.fetch(shard, 0)
+
+    @rule(shard=st.sampled_from(SHARDS), returns=st.sampled_from([0, 0, 2]))
+    def fetch(self, shard, returns):
+        tracker, fetched = self.trackers[shard], []
+        while self.cursors[shard] < len(self.log[shard]) and len(tracker) < PREFETCH:
+            offset = self.cursors[shard]
+            self.cursors[shard] += 1
+            if tracker.deliver(offset):
+                key = self.log[shard][offset]
+                fetched.append(Delivery(None, key, b"", shard=shard, offset=offset, feed=shard, returns=returns))
+        self.unsettled.update(fetched)
+        self.core.add(fetched, self.now)
+
+    @precondition(lambda self: len(self.running) < self.threads)
+    @rule(limit=st.integers(1, 4))
+    def take(self, limit):
+        if batch := self.core.take(limit, self.now):
+            assert 1 <= len(batch.deliveries) <= limit
+            others = [each for other in self.running for each in other.deliveries]
+            assert not {each.key for each in batch.deliveries} & {each.key for each in others} - {None}
+            assert not others or not any(each.retry and each.retry.solo for each in others + batch.deliveries)
+            self.running.append(batch)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=st.integers(0, 2), result=RESULTS, cut_short=st.booleans())
+    def call(self, pick, result, cut_short):
+        """One handler call of a running batch, or its dead letter."""
+        batch = self.running[pick % len(self.running)]
+        called = batch.deliveries[batch.finished :][: None if self.options.batched else 1]
+        if not batch.dead_letter:
+            self.check_order(called)
+            if self.outage or result in ERRORS:
+                return self.end(batch, ERRORS.get(result, ConnectionError)())
+        elif result == "away":
+            return self.end(batch, Postpone(1))
+        self.passed.update(map(place, called))
+        if result == "sends" and not called[0].retry:
+            batch.sending.update(called)
+            self.sending.append((batch, called))
+        else:
+            self.complete.update(map(place, called))
+        batch.finished += len(called)
+        if cut_short or batch.finished == len(batch.deliveries):
+            self.end(batch, None)
+
+    @rule(result=RESULTS, limit=st.integers(1, 4))
+    def work(self, result, limit):
+        """A whole step at once, so that runs get as far as outages."""
+        self.now += 1
+        if len(self.running) < self.threads:
+            self.take(limit)
+        if self.running:
+            self.call(0, result, False)
+
+    def check_order(self, called):
+        for index, each in enumerate(called):
+            before = {(each.shard, n) for n, key in enumerate(self.log[each.shard][: each.offset]) if key == each.key}
+            assert each.key is None or before <= self.passed | {*map(place, called[:index])}
+
+    def end(self, batch, outcome):
+        self.running.remove(batch)
+        if letter := self.core.end(batch, outcome, self.now):
+            self.running.append(letter)
+
+    @precondition(lambda self: self.sending)
+    @rule(pick=st.integers(0, 5), confirmed=st.booleans())
+    def end_sends(self, pick, confirmed):
+        batch, called = self.sending.pop(pick % len(self.sending))
+        if confirmed:
+            self.complete.update(map(place, called))
+        self.core.sends_ended(batch, called, None if confirmed else ConnectionError(), self.now)
+
+    @rule(seconds=st.sampled_from([0.1, 1, 40]))
+    def wait(self, seconds):
+        self.now += seconds
+
+    @rule()
+    def toggle_outage(self):
+        self.outage = not self.outage
+
+    @rule()
+    def commit(self):
+        for each in self.core.collect(self.now)["done"]:
+            self.unsettled.remove(each)
+            assert place(each) in self.complete
+            self.trackers[each.shard].settle([each.offset])
+        for shard, tracker in self.trackers.items():
+            self.commits[shard] = tracker.checkpoint()
+            assert {(shard, offset) for offset in range(self.commits[shard][0])} <= self.complete
+
+    @rule(shard=st.sampled_from(SHARDS), result=RESULTS)
+    def rebalance(self, shard, result):
+        self.core.revoke({shard}, self.now)
+        while (dropped := self.core.revoked()) is None:
+            self.finish_something(result)
+        self.commit()
+        assert set(dropped) == {each for each in self.unsettled if each.shard == shard}
+        self.unsettled -= set(dropped)
+        self.assign(shard)
+
+    @rule(result=RESULTS, crash=st.booleans())
+    def restart(self, result, crash):
+        if not crash:
+            self.core.close()
+            assert self.core.take(1, self.now + 1000) is None
+            while self.core.busy:
+                self.finish_something(result)
+            self.commit()
+        self.join()
+
+    def finish_something(self, result):
+        if self.running:
+            self.call(0, result, True)
+        else:
+            self.end_sends(0, result not in ERRORS)
+
+    @invariant()
+    def it_holds_just_what_is_unfinished(self):
+        in_hand = self.core.in_hand()
+        assert len(in_hand) == len(set(in_hand)) <= PREFETCH * len(SHARDS)
+        assert {each for each in self.unsettled if place(each) not in self.complete} <= set(in_hand) <= self.unsettled
+
+    def teardown(self):
+        """Once the handler works, everything gets done, and nothing of it is kept."""
+        if not hasattr(self, "core"):
+            return
+        self.outage, events = False, sum(map(len, self.log.values()))
+        for _ in range(5 * events + 20):
+            self.now += 40
+            while self.sending:
+                self.end_sends(0, True)
+            self.commit()
+            for shard in SHARDS:
+                self.fetch(shard, 0)
+            self.work("returns", 4)
+        assert self.commits == {shard: (len(log), "") for shard, log in self.log.items()}
+        assert (self.core.empty, self.core.hold) == (True, None)
+        assert deliveries_kept_by(self.core) == 0
+
+
+def place(delivery):
+    return delivery.shard, delivery.offset
+
+
+def deliveries_kept_by(thing):
+    if isinstance(thing, Delivery):
+        return 1
+    if isinstance(thing, dict):
+        return deliveries_kept_by([*thing, *thing.values()])
+    if isinstance(thing, str | bytes):
+        return 0
+    if hasattr(thing, "__dict__"):
+        return deliveries_kept_by(vars(thing))
+    if hasattr(thing, "deliveries"):
+        return len(thing.deliveries)
+    return sum(map(deliveries_kept_by, thing)) if hasattr(thing, "__iter__") else 0
+
+
+TestGroup = Group.TestCase
+TestGroup.settings = settings(max_examples=150, stateful_step_count=60)
+
+
+def test_a_revoked_feed_starts_nothing_more():
+    core = ConsumerCore(CoreOptions(Retry(), by_key=True))
+    core.add([Delivery("gone", b"k", b"", feed=1), Delivery("kept", b"k", b"", feed=2)], 0)
+    core.revoke({1}, 0)
+    assert [each.id for each in core.revoked()] == ["gone"]
+    assert [each.id for each in core.take(5, 0).deliveries] == ["kept"]
+
+
+def test_after_two_orderly_restarts_only_the_front_of_a_feed_runs_alone():
+    core = ConsumerCore(CoreOptions(Retry(), by_key=False, counts_crashes=True))
+    core.add([Delivery(str(n), None, b"", feed=1, returns=2) for n in range(100)], 0)
+    sizes = []
+    while batch := core.take(100, 0):
+        batch.finished = len(batch.deliveries)
+        sizes.append(batch.finished)
+        core.end(batch, None, 0)
+    assert sizes == [1] * 16 + [84]
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_events_whose_sends_fail_in_any_order_run_again_in_theirs(by_key):
+    core = ConsumerCore(CoreOptions(Retry(jitter=0), by_key))
+    core.add([Delivery(str(n), b"k", b"") for n in range(6)], 0)
+    batch = core.take(4, 0)
+    batch.sending.update(batch.deliveries)
+    batch.finished = 4
+    core.end(batch, None, 0)
+    assert core.collect(0)["done"] == []
+    for index in (2, 0, 3):
+        core.sends_ended(batch, [batch.deliveries[index]], ConnectionError(), 0)
+    core.sends_ended(batch, [batch.deliveries[1]], None, 0)
+    assert [each.id for each in core.collect(0)["done"]] == ["1"]
+    assert core.take(4, 0.1) is None
+    calls = defaultdict(list)
+    while again := core.take(4, 1):
+        again.finished = len(again.deliveries)
+        calls[again.deliveries[0].id] = [each.id for each in again.deliveries]
+        core.end(again, None, 1)
+    assert list(calls.values()) == [["0"], ["2"], ["3"], ["4", "5"]]
