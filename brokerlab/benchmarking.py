@@ -60,7 +60,7 @@ def bench(
             with ExitStack() as stack:
                 endpoints = {name: lookup.reached(name, each) for name, each in found.items()}
                 missing = [name for name in brokers if name not in found]
-                started = local.temporary(missing, say, size, {"kafka": _TOGETHER}, for_speed=True)
+                started = local.temporary(missing, say, size, {"kafka": _TOGETHER}, for_speed=True, private=True)
                 endpoints |= {name: Endpoint.of(each) for name, each in stack.enter_context(started).items()}
                 versions = {name: endpoints[name].version for name in brokers}
                 measured += rounds.measure(plan, endpoints, f"brokerlab-{os.urandom(4).hex()}", say)

@@ -15,6 +15,8 @@ from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import TITLES, Server
 
 START_SECONDS = 180
+USER = "brokerlab"
+"""The one account of a cluster that has a password."""
 
 
 class Cluster(ABC):
@@ -25,9 +27,20 @@ class Cluster(ABC):
     failure_clues: ClassVar[tuple[str, ...]]
 
     def __init__(
-        self, folder: Path, nodes: int = 1, settings: Mapping[str, object] | None = None, *, for_speed: bool = False
+        self,
+        folder: Path,
+        nodes: int = 1,
+        settings: Mapping[str, object] | None = None,
+        *,
+        for_speed: bool = False,
+        password: str | None = None,
     ) -> None:
-        """`for_speed` runs the broker as its makers do. Without it, a quick start comes first."""
+        """`for_speed` runs the broker as its makers do. Without it, a quick start comes first.
+
+        A `password`, of letters and digits, is asked of every client. It is stored only in the folder, which no
+        other user can open.
+        """
+        self.password = password
         self.folder, self.nodes, self.settings, self.for_speed = folder, nodes, dict(settings or {}), for_speed
         self.version = ""
         self.children: dict[str, Child] = {}

@@ -4,7 +4,7 @@ import base64
 import os
 from collections.abc import Iterable
 
-from brokerlab.brokers.cluster import START_SECONDS, Cluster
+from brokerlab.brokers.cluster import START_SECONDS, USER, Cluster
 from brokerlab.brokers.install import KAFKA_VERSION, Say, install_kafka
 from brokerlab.brokers.ports import LOOPBACK
 from brokerlab.brokers.processes import Child, cause_in
@@ -35,13 +35,30 @@ _QUICK = {
 }
 
 
+def _authentication(password: str) -> dict[str, str]:
+    """The controller's listener needs it too: whoever reaches that one can reconfigure the brokers."""
+    login = (
+        "org.apache.kafka.common.security.plain.PlainLoginModule required "
+        f'username="{USER}" password="{password}" user_{USER}="{password}";'
+    )
+    return {
+        "security.inter.broker.protocol": "SASL_PLAINTEXT",
+        "sasl.enabled.mechanisms": "PLAIN",
+        "sasl.mechanism.inter.broker.protocol": "PLAIN",
+        "sasl.mechanism.controller.protocol": "PLAIN",
+        "listener.name.sasl_plaintext.plain.sasl.jaas.config": login,
+        "listener.name.controller.plain.sasl.jaas.config": login,
+    }
+
+
 class KafkaCluster(Cluster):
     broker = "kafka"
     started_line = b"Kafka Server started"
     failure_clues = ("Caused by", "Exception", "Error", "ERROR")
 
     def address_of(self, ports: Iterable[int]) -> str:
-        return ",".join(f"{LOOPBACK}:{port}" for port in ports)
+        hosts = ",".join(f"{LOOPBACK}:{port}" for port in ports)
+        return f"kafka://{USER}:{self.password}@{hosts}?sasl.mechanism=PLAIN" if self.password else hosts
 
     def prepare(self, say: Say) -> None:
         self.install, self.version = install_kafka(say), KAFKA_VERSION
@@ -64,13 +81,14 @@ class KafkaCluster(Cluster):
 
     def _configuration(self, node: int) -> dict[str, object]:
         controllers = [f"{LOOPBACK}:{self.port(f'controller-{each}')}" for each in range(self.nodes)]
-        listeners = [f"PLAINTEXT://{LOOPBACK}:{self.client_ports[node]}", f"CONTROLLER://{controllers[node]}"]
+        protocol = "SASL_PLAINTEXT" if self.password else "PLAINTEXT"
+        listeners = [f"{protocol}://{LOOPBACK}:{self.client_ports[node]}", f"CONTROLLER://{controllers[node]}"]
         replicas, in_sync = min(3, self.nodes), min(2, self.nodes)
         return {
             "process.roles": "broker,controller",
             "node.id": node,
             "log.dirs": "data",
-            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
+            "listener.security.protocol.map": f"{protocol}:{protocol},CONTROLLER:{protocol},SASL_SSL:SASL_SSL",
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": ",".join(f"{each}@{at}" for each, at in enumerate(controllers)),
             "auto.create.topics.enable": "false",
@@ -82,6 +100,7 @@ class KafkaCluster(Cluster):
             "log.cleaner.dedupe.buffer.size": 8 * 2**20,
             "log.index.size.max.bytes": 2**20,
             **_QUICK,
+            **(_authentication(self.password) if self.password else {}),
             **self.settings,
             "listeners": ",".join(filter(None, [*listeners, str(self.settings.get("listeners", ""))])),
         }

@@ -1,5 +1,6 @@
 """Starts local brokers side by side, for the length of one command."""
 
+import secrets
 import shutil
 import tempfile
 import time
@@ -44,11 +45,17 @@ def temporary(
     settings: Mapping[Broker, Mapping[str, object]] | None = None,
     *,
     for_speed: bool = False,
+    private: bool = False,
 ) -> Iterator[dict[Broker, Cluster]]:
-    """Fresh brokers, which end with the block and leave nothing but the log of a failed start."""
+    """Fresh brokers, which end with the block and leave nothing but the log of a failed start.
+
+    `private` ones take a random password, which their `address` holds, so the machine's other users stay out.
+    """
+    password = secrets.token_hex(16) if private else None
     with scratch_folder() as folder, ExitStack() as stack:
         clusters = {
-            name: KINDS[name](folder / name, nodes, (settings or {}).get(name), for_speed=for_speed) for name in brokers
+            name: KINDS[name](folder / name, nodes, (settings or {}).get(name), for_speed=for_speed, password=password)
+            for name in brokers
         }
         for cluster in clusters.values():
             stack.callback(cluster.close)
@@ -61,8 +68,8 @@ def temporary(
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Its lock shows that it is in use. What a killed command left is removed by the next."""
+def _swept_root() -> Iterator[Path]:
+    """The parent of the scratch folders, locked, and cleared of those whose process has gone."""
     root = folders.home() / "scratch"
     root.mkdir(exist_ok=True)
     with FileLock(root / "sweep.lock"):
@@ -73,6 +80,19 @@ def scratch_folder() -> Iterator[Path]:
                     or time.time() - (other / _FAILED).stat().st_mtime > _KEEP_FAILED_SECONDS
                 ):
                     shutil.rmtree(other, ignore_errors=True)
+        yield root
+
+
+def sweep() -> None:
+    """Remove the data of brokers whose process was killed."""
+    with _swept_root():
+        pass
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Its lock shows that it is in use. What a killed command left is removed by the next."""
+    with _swept_root() as root:
         folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
         lock = FileLock(folder / "lock", thread_local=False)
         lock.acquire()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from brokerlab.brokers.cluster import Cluster
+from brokerlab.brokers.cluster import USER, Cluster
 from brokerlab.brokers.install import Say, install_rabbitmq
 from brokerlab.brokers.ports import LOOPBACK, listening
 from brokerlab.brokers.processes import Child, cause_in
@@ -24,7 +24,8 @@ class RabbitCluster(Cluster):
     failure_clues = ("eaddrinuse", ">   - ", "ERROR:", "Error ", "[error]", "rror")
 
     def address_of(self, ports: Iterable[int]) -> str:
-        return ",".join(f"amqp://{LOOPBACK}:{port}/%2F" for port in ports)
+        login = f"{USER}:{self.password}@" if self.password else ""
+        return ",".join(f"amqp://{login}{LOOPBACK}:{port}/%2F" for port in ports)
 
     def node_name(self, node: int) -> str:
         return f"rabbit{node}@localhost"
@@ -52,6 +53,7 @@ class RabbitCluster(Cluster):
             "log.console.use_colors": "off",
             "log.file": "false",
             **(clustering if self.nodes > 1 else {}),
+            **({"default_user": USER, "default_pass": self.password} if self.password else {}),  # in place of guest
             **self.settings,
         }
 
