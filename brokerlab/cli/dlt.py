@@ -80,7 +80,11 @@ def show(
                 continue
             missing -= letter.names
             headers = [[text(name), value] for name, value in letter.record.headers]
-            whole = _summary(letter, codec) | {"headers": headers, "body": letter.record.body}
+            whole = _summary(letter, codec) | {
+                "headers": headers,
+                "key_bytes": letter.record.key,
+                "body": letter.record.body,
+            }
             if as_json:
                 print_json(whole | {"trace": letter.trace})
             else:
@@ -119,18 +123,20 @@ def _key(letter: DeadLetter) -> str | None:
 
 
 def _line(letter: DeadLetter) -> str:
-    return inert(f"@{letter.position}  {letter.id or '(no id)'}  {_key(letter) or '(no key)'}  {letter.reason[:200]}")
+    key = (_key(letter) or "(no key)") + ("  (tombstone)" if letter.record.body is None else "")
+    return inert(f"@{letter.position}  {letter.id or '(no id)'}  {key}  {letter.reason[:200]}")
 
 
 def _summary(letter: DeadLetter, codec: Codec) -> dict[str, Any]:
     try:
-        value = codec.decode(letter.record.body or b"")
+        value = None if letter.record.body is None else codec.decode(letter.record.body)
     except Undecodable:
         value = None
     return {
         "id": letter.id,
         "key": _key(letter),
         "value": value,
+        "tombstone": letter.record.body is None,
         "reason": letter.reason,
         "origin": asdict(letter.origin),
         "group": letter.group,

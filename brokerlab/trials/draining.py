@@ -5,7 +5,7 @@ from typing import Any
 
 from brokerlab.errors import BrokerError, Undecodable
 from brokerlab.topic import Topic
-from brokerlab.transport.record import Record
+from brokerlab.transport.record import Record, text
 from brokerlab.trials.crew import Crew
 from brokerlab.trials.history import digest
 
@@ -59,10 +59,10 @@ def drained(crew: Crew, topic: Topic, group: str, silence: float | None = None) 
 
 def proof(topic: Topic, record: Record) -> int:
     try:
-        value: Any = topic.codec.decode(record.body or b"")
+        value: Any = None if record.body is None else topic.codec.decode(record.body)
     except Undecodable:
         value = record.body
-    return digest([None if record.key is None else record.key.decode(errors="replace"), value])
+    return digest([None if record.key is None else text(record.key), value])
 
 
 def audit(crew: Crew, topic: Topic, group: str) -> None:
