@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,12 @@ def compare(
     rabbitmq: str | None = None,
     progress: Say | None = None,
 ) -> Result:
-    """Run `brokerlab compare`. Bad input raises InputError before any broker starts."""
-    variants = select(scenarios, everything=all)
+    """Run `brokerlab compare`. Bad input raises InputError before any broker starts.
+
+    A mistyped name in a scenario, or a handler that fails on every event, raises it as soon as a trial shows it.
+    """
+    load_variants = partial(select, scenarios, everything=all)
+    variants = load_variants()
     chosen = [
         capabilities_of(lane)
         for lane in dict.fromkeys([lanes] if isinstance(lanes, str) else lanes or (LANES if all else DEFAULT_LANES))
@@ -66,7 +71,8 @@ def compare(
     with ExitStack() as stack:
         try:
             endpoints = {broker: lookup.reached(broker, each) for broker, each in found.items() if each}
-            started = stack.enter_context(local.temporary([b for b in found if b not in endpoints], progress))
+            missing = [broker for broker in found if broker not in endpoints]
+            started = stack.enter_context(local.temporary(missing, progress, private=True))
         except BaseException:
             runs.abandon(folder)
             raise
@@ -85,7 +91,7 @@ def compare(
             ],
         }
         runs.save_about(folder, about)
-        schedule = Schedule(run, folder, endpoints, set(started), progress)
+        schedule = Schedule(run, folder, load_variants, endpoints, set(started), progress)
         schedule.run(trials)
     runs.save_about(folder, about | {"brokers": schedule.versions | shared_versions, "own_brokers": schedule.versions})
     result = Result(runs.check_run(folder), folder)

@@ -42,6 +42,7 @@ class Child:
         *,
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self.log = log or Path(os.devnull)
         # The shell waits for a line, so the command does not start until the guardian knows of it.
@@ -54,6 +55,7 @@ class Child:
                 stderr=output,
                 cwd=cwd,
                 env=env,
+                pass_fds=pass_fds,
                 start_new_session=True,
             )
         self.pid = self._process.pid

@@ -18,11 +18,13 @@ from brokerlab.errors import BrokerError, InputError
 from brokerlab.lanes.registry import capabilities_of
 from brokerlab.reports.words import inert
 from brokerlab.testing import findings
-from brokerlab.testing.stories import GROUP, scenario
+from brokerlab.testing.stories import GROUP, scenario, variants
 from brokerlab.trials.checker import check
+from brokerlab.trials.crew import HandlerFailed
 from brokerlab.trials.history import FILE_NAME, read_history
 from brokerlab.trials.params import Params
 from brokerlab.trials.roles import Workplace
+from brokerlab.trials.runner import TrialRunner
 from brokerlab.trials.trial import Run, Trial
 from brokerlab.workloads.files import EventFile
 
@@ -78,7 +80,11 @@ class HandlerCheck:
                 raise InputError("the clean run's state is still there: keep it in the current folder, or give `reset`")
             trial, history = Trial(scenario.variants[name], promises, params), folder / name / "trial" / FILE_NAME
             own = replace(run, workplace=Workplace(place, import_path))
-            trial.run(own, history.parent, self._brokers.address(promises.broker), clean_up=True)
+            try:
+                with contextlib.closing(TrialRunner(variants)) as runner:  # a new one: `reset` may set variables
+                    runner.run(trial, own, history.parent, self._brokers.address(promises.broker), clean_up=True)
+            except HandlerFailed as error:
+                raise HandlerMismatch(inert(f"{run.handler} does not hold up. {error}"), [name]) from None
             result = check(read_history(history))
             if result["verdict"] == "inconclusive":
                 raise BrokerError(f"the {name} run could not be finished: {', '.join(result['problems'])}")

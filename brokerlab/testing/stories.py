@@ -2,7 +2,7 @@
 
 from brokerlab.trials.expectation import Expect
 from brokerlab.trials.roles import Kill
-from brokerlab.trials.scenario import Scenario
+from brokerlab.trials.scenario import Scenario, Variant
 from brokerlab.trials.stage import Stage
 
 GROUP = "handler"
@@ -10,6 +10,10 @@ _AT_LEAST_ONCE = Expect("delivery is at least once", may=["duplicated", "reorder
 _PREFETCH = 10
 
 scenario = Scenario("handler", "Does the handler build the same state when things break?")
+
+
+def variants() -> list[Variant]:
+    return list(scenario.variants.values())
 
 
 @scenario.variant("clean", "Every event comes once and in order.")

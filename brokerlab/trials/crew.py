@@ -12,12 +12,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from brokerlab.brokers.processes import Child, cause_in
+from brokerlab.errors import InputError
 from brokerlab.trials.history import FILE_NAME, Tail
 from brokerlab.trials.roles import Venue
 from brokerlab.trials.view import View, WorkerView
 
 PATIENCE_SECONDS = 90.0
 """How long a wait may go without news in the history."""
+_FAILING_EVENTS, _FAILING_SECONDS = 3, 5.0
+"""A handler that has failed on so many events, and has had no success for so long, is taken to be broken."""
+
+
+class HandlerFailed(InputError):
+    """The user's handler fails on every event."""
 
 
 class Inconclusive(Exception):
@@ -90,12 +97,24 @@ class Crew:
                 if not worker.view.fault:
                     cause = cause_in(worker.child.log, [])
                     raise Inconclusive(f"{worker.name} ended with status {worker.child.status}: {cause}")
+            self.check_handler()
             if value := condition():
                 return value
             since = started if seconds else max(started, self.view.last_news)
             if self.record.now() - since > (seconds or PATIENCE_SECONDS):
-                raise Inconclusive(f"gave up waiting for {what}")
+                errors = [each["error"] for each in self.view.handler_errors.values()]
+                clue = f"; the handler raised {errors[-1]}" if errors else ""
+                raise Inconclusive(f"gave up waiting for {what}{clue}")
             time.sleep(0.025)
+
+    def check_handler(self, seconds: float = _FAILING_SECONDS) -> None:
+        """Raise if the user's handler has done nothing but fail. A consumer would wait for it to recover."""
+        errors = self.view.handler_errors
+        if not errors or any(each.completions for each in self.view.groups.values()):
+            return
+        first, keys = next(iter(errors.values())), {self.view.sends[each]["key"] for each in self.view.confirms}
+        if len(errors) >= min(_FAILING_EVENTS, len(keys)) and self.record.now() - first["t"] >= seconds:
+            raise HandlerFailed(f"the handler failed on every event that it was given: {first['error']}")
 
     def pause(self, seconds: float) -> None:
         """For a time that is itself part of the story, such as the length of an outage."""

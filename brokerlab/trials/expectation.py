@@ -1,6 +1,6 @@
 """What a trial should show, and how far it missed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,16 @@ from brokerlab.errors import InputError
 
 FATES = ("handled", "dead_lettered", "waiting", "missed", "expired", "lost")
 COUNTS = (*FATES, "duplicated", "reordered")
+
+
+class ScenarioError(InputError):
+    """A mistake in a scenario, such as a name that stands for nothing."""
+
+
+def require_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        choice = f"choose from {', '.join(known)}" if known else "the story has none"
+        raise ScenarioError(f"unknown {kind} {name!r}: {choice}")
 
 
 @dataclass(frozen=True)
@@ -24,10 +34,24 @@ class Expect:
 
     def __post_init__(self) -> None:
         if isinstance(self.must, str) or isinstance(self.may, str):
-            raise InputError("must and may take a list of counts")
+            raise ScenarioError("must and may take a list of counts")
         for name in (*self.must, *self.may, *self.exactly):
             if name.rpartition(".")[2] not in COUNTS:
-                raise InputError(f"unknown count {name!r}: choose from {', '.join(COUNTS)}")
+                raise ScenarioError(f"unknown count {name!r}: choose from {', '.join(COUNTS)}")
+
+    def check_against(self, groups: Collection[str], measures: Collection[str]) -> None:
+        """A name that the story never used would otherwise be checked against nothing."""
+        for name in (*self.must, *self.may, *self.exactly):
+            group, dot, _ = name.rpartition(".")
+            if dot:
+                require_known("group", group, groups)
+        for name, bounds in self.measures.items():
+            require_known("measure", name, measures)
+            match bounds:
+                case [int() | float() | None, int() | float() | None]:
+                    pass
+                case _:
+                    raise ScenarioError(f"the measure {name} takes (lowest, highest), not {bounds!r}")
 
     def broken_by(self, group: str, count: str, found: int) -> str | None:
         for name in (f"{group}.{count}", count):

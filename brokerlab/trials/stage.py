@@ -20,6 +20,7 @@ from brokerlab.topic import Topic
 from brokerlab.trials import retention, routing
 from brokerlab.trials.crew import Crew, Inconclusive, Worker
 from brokerlab.trials.draining import audit, drained, proof
+from brokerlab.trials.expectation import require_known
 from brokerlab.trials.faults import Faults
 from brokerlab.trials.params import Params
 from brokerlab.trials.reading import EFFECTS_FILE
@@ -145,6 +146,7 @@ class Stage:
 
     def join(self, workers: list[Worker], *, settle: bool = True) -> None:
         """Let them join. With `settle`, wait until the shards are shared out."""
+        self._require_groups(*(each.group for each in workers if each.group is not None))
         self.wait("workers to load", lambda: all(each.view.loaded for each in workers))
         for worker in workers:
             worker.join()
@@ -196,11 +198,13 @@ class Stage:
             raise Inconclusive("the broker confirmed no event")
 
     def redrive(self, group: str) -> int:
+        self._require_groups(group)
         return len(self._topic(group).redrive(group))
 
     # Waiting and asking
 
     def await_handled(self, group: str, count: int) -> None:
+        self._require_groups(group)
         self.wait(f"{group} to handle {count} events", lambda: len(self._crew.view.groups[group].firsts) >= count)
 
     def drain(self, *groups: str, silence: float | None = None) -> None:
@@ -208,6 +212,7 @@ class Stage:
 
         `silence` is how soon to stop waiting for events that the broker may have dropped without a word.
         """
+        self._require_groups(*groups)
         self.await_sends()
         for group in groups or self.groups:
             if plan := self._writer.routing:
@@ -216,26 +221,31 @@ class Stage:
             self.wait(f"{group} to drain", drained(self._crew, self._topic(group), group, silence))
 
     def await_expiry(self, group: str) -> None:
+        self._require_groups(group)
         retention.await_expiry(self._crew, self._topic(), group, self._topology.ttl or 0)
 
     def await_removal(self, group: str) -> None:
         """On a log, wait until retention has removed events, and record which."""
+        self._require_groups(group)
         if self._lane.replays:
             removed = partial(retention.record_removed, self._crew, self._topic(), group)
             self.wait("retention to remove events", removed, 60)
             self._at_the_end.append(removed)
 
     def leader(self, group: str, shard: int = 0) -> int:
+        self._require_groups(group)
         return self.faults.leader(self._topic(), group, shard)
 
     def commits(self, group: str) -> dict[str, Any]:
         """What the broker says of a group with no member: its committed offsets, or its queues' depth."""
+        self._require_groups(group)
         topic = self._topic(group)
         if not self._lane.commits_positions:
             return {"queue_depth": topic.backlog(group)}
         return {"committed_offsets": self.wait("the group's commits", lambda: topic.lane.positions(group), 30)}
 
     def dead_letters(self, group: str) -> list[str | None]:
+        self._require_groups(group)
         return [letter.id for letter in self._topic(group).dead_letters(group)]
 
     def effects(self) -> Counter[str]:
@@ -276,6 +286,10 @@ class Stage:
             with topic:
                 if delete:
                     topic.lane.delete(self.groups)
+
+    def _require_groups(self, *groups: str) -> None:
+        for group in groups:
+            require_known("group", group, self.groups)
 
     def _create_topic(self, name: str | None) -> Topic:
         topic = self._topics[name] = (self._venue.beside(name) if name else self._venue).open_topic()

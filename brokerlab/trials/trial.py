@@ -7,15 +7,15 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from brokerlab.brokers.cluster import Cluster
 from brokerlab.errors import BrokerError, BrokerlabError
 from brokerlab.lanes.registry import Capabilities
-from brokerlab.trials.crew import Crew, Inconclusive
-from brokerlab.trials.expectation import Expect
-from brokerlab.trials.history import FORMAT
+from brokerlab.trials.crew import Crew, HandlerFailed, Inconclusive
+from brokerlab.trials.expectation import Expect, ScenarioError
+from brokerlab.trials.history import FILE_NAME, FORMAT, Recorder, read_history
 from brokerlab.trials.params import Params
 from brokerlab.trials.reading import TURNS
 from brokerlab.trials.roles import Venue, Workplace
@@ -39,7 +39,6 @@ class Run:
     file_events: Sequence[Event]
     handler: str | None
     workplace: Workplace | None = None
-    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(frozen=True)
@@ -56,20 +55,40 @@ class Trial:
     def exemption(self) -> str | bool:
         return self.variant.unless(self.lane) if self.variant.unless else False
 
-    def run(self, run: Run, folder: Path, address: str, cluster: Cluster | None = None, *, clean_up: bool) -> None:
-        """Whatever goes wrong with brokers, workers or the story ends up in the history, not as an exception."""
+    def topic_name(self, run: Run) -> str:
+        return f"{run.prefix}.{self.name}"
+
+    def run(
+        self,
+        run: Run,
+        folder: Path,
+        address: str,
+        cancelled: threading.Event,
+        cluster: Cluster | None = None,
+        *,
+        clean_up: bool,
+    ) -> None:
+        """Whatever goes wrong with brokers, workers or the story ends up in the history.
+
+        Only the user's mistakes, which would spoil the other trials too, are also raised.
+        """
         venue, params = self._begin(run, folder, address), self.params
         (folder / TURNS).mkdir()
         events = run.file_events or list(generate(params.count, run.seed, customers=params.customers, skew=params.skew))
-        crew = Crew(venue, run.cancelled)
+        crew = Crew(venue, cancelled)
         stage = Stage(venue, crew, params, events, cluster)
         try:
             outlook = self.variant.story(stage)
             expect = outlook(self.lane) if callable(outlook) else outlook
             if not isinstance(expect, Expect):
                 raise Inconclusive("the story must return an Expect, or a function that gives one for a lane")
+            expect.check_against(stage.groups, stage.view.measures)
             crew.record("expect", expect=asdict(expect))
             stage.finish()
+            crew.check_handler(seconds=0)
+        except (ScenarioError, HandlerFailed) as error:
+            crew.record("inconclusive", reason=str(error))
+            raise type(error)(f"{self.variant.title} on {self.lane.name}: {error}") from None
         except (Inconclusive, BrokerlabError) as error:
             crew.record("inconclusive", reason=str(error))
         except Exception as error:
@@ -90,9 +109,20 @@ class Trial:
             record(op, reason=reason)
             record("end")
 
+    def abort(self, run: Run, folder: Path, reason: str) -> None:
+        """End the history of a trial whose process has died."""
+        history = folder / FILE_NAME
+        if not history.exists() or not history.stat().st_size:
+            return self.skip(run, folder, "inconclusive", reason)
+        seconds = max(entry["t"] for entry in read_history(history))
+        with closing(Recorder(history, time.monotonic() - seconds)) as record:
+            record("inconclusive", reason=reason)
+            record("end")
+        shutil.rmtree(folder / TURNS, ignore_errors=True)
+
     def _begin(self, run: Run, folder: Path, address: str) -> Venue:
-        folder.mkdir(parents=True)
-        topic, variant = f"{run.prefix}.{self.name}", self.variant
+        folder.mkdir(parents=True, exist_ok=True)
+        topic, variant = self.topic_name(run), self.variant
         options = {self.lane.broker: address, "group_prefix": f"{topic}."}
         venue = Venue(
             folder, time.monotonic(), run.seed, topic, self.lane.name, options, run.file, run.handler, run.workplace

@@ -45,6 +45,10 @@ class View:
         self.confirms: dict[str, Entry] = {}
         self.groups: dict[str, GroupView] = defaultdict(GroupView)
         self.workers: dict[str, WorkerView] = defaultdict(WorkerView)
+        self.measures: list[str] = []
+        """Their names."""
+        self.handler_errors: dict[str, Entry] = {}
+        """For each event on which the user's handler raised, the first such entry."""
         self.last_news = 0.0
 
     def add(self, entry: Entry) -> None:
@@ -55,6 +59,10 @@ class View:
             self.sends.setdefault(entry["id"], entry | {"place": len(self.sends)})
         elif op == "outcome" and entry["outcome"] == "confirmed":
             self.confirms.setdefault(entry["id"], entry)
+        elif op == "measure":
+            self.measures.append(entry["name"])
+        elif op == "raised":
+            self.handler_errors.setdefault(entry["id"], entry)
         if "group" in entry:
             self._add_to_group(self.groups[entry["group"]], op, entry)
         if "worker" in entry:

@@ -1,0 +1,120 @@
+"""A mistyped name, or a handler that cannot work, is an error and never a comforting result."""
+
+import re
+import threading
+from contextlib import closing
+
+import pytest
+from support import cli, lanes
+
+from brokerlab import Expect, InputError, Scenario
+from brokerlab.lanes.registry import LANES
+from brokerlab.testing.check import HandlerCheck, HandlerMismatch
+from brokerlab.trials.crew import Crew, HandlerFailed
+from brokerlab.trials.roles import Venue
+from brokerlab.trials.trial import Run, Trial
+
+
+def run_story(story, folder):
+    """On a stage that has the group g and the measure m, and no broker."""
+
+    def prepared(stage):
+        stage.groups.append("g")
+        stage.measure("m", 1)
+        return story(stage)
+
+    scenario = Scenario("s", "?")
+    scenario.variant("v", "", count=1)(prepared)
+    variant = scenario.variants["v"]
+    trial = Trial(variant, LANES["kafka"], variant.params)
+    trial.run(Run("p", 1, None, [], None), folder, "", threading.Event(), clean_up=False)
+
+
+@pytest.mark.parametrize(
+    ("expected", "cause"),
+    [
+        ({"must": ["typo.lost"]}, "unknown group 'typo': choose from g"),
+        ({"may": ["g.lost", "typo.lost"]}, "unknown group 'typo'"),
+        ({"may": [".lost"]}, "unknown group ''"),
+        ({"exactly": {"typo.handled": 1}}, "unknown group 'typo'"),
+        ({"must": ["g.lots"]}, "unknown count 'g.lots'"),
+        ({"may": ["lots"]}, "unknown count 'lots'"),
+        ({"exactly": {"lots": 1}}, "unknown count 'lots'"),
+        ({"must": "lost"}, "a list of counts"),
+        ({"measures": {"typo": (0, 1)}}, "unknown measure 'typo': choose from m"),
+        ({"measures": {"m": 1}}, "takes (lowest, highest)"),
+    ],
+    ids=str,
+)
+def test_a_typo_in_an_expectation_is_bad_input(tmp_path, expected, cause):
+    with pytest.raises(InputError, match=f"s:v on kafka: .*{re.escape(cause)}"):
+        run_story(lambda _: lambda lane: Expect("so", **expected), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "step", ["drain", "redrive", "commits", "dead_letters", "leader", "await_expiry", "await_removal"]
+)
+def test_a_step_on_a_mistyped_group_is_bad_input(tmp_path, step):
+    with pytest.raises(InputError, match="unknown group 'typo'"):
+        run_story(lambda stage: getattr(stage, step)("typo"), tmp_path)
+
+
+def test_the_command_exits_2_for_a_typo_in_a_scenario(tmp_path, env):
+    (tmp_path / "mine.py").write_text(
+        "from brokerlab import Expect, Scenario\n"
+        "scenario = Scenario('mine', '?')\n"
+        "@scenario.variant('v', '', shards=1)\n"
+        "def story(stage):\n"
+        "    stage.create('g')\n"
+        "    return Expect('so', must=['typo.lost'])\n"
+    )
+    done = cli("compare", "mine.py", "--lane", "rabbitmq-classic", cwd=tmp_path, env=env, status=2)
+    assert "unknown group 'typo': choose from g" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "raised", "handled", "broken"),
+    [("abcd", "012", "", True), ("aaaa", "0", "", True), ("abcd", "01", "", False), ("abcd", "012", "3", False)],
+)
+def test_a_handler_is_broken_once_it_fails_on_several_keys_and_succeeds_on_none(
+    tmp_path, keys, raised, handled, broken
+):
+    venue = Venue(tmp_path, 0, 1, "t", "kafka", {}, None, None)
+    with closing(Crew(venue, threading.Event())) as crew:
+        for number, key in enumerate(keys):
+            crew.record("send", id=str(number), key=key)
+            crew.record("outcome", id=str(number), outcome="confirmed")
+        for op, ids in (("raised", raised), ("handled", handled)):
+            for each in ids:
+                crew.record(op, id=each, group="g", error="KeyError")
+        crew.refresh()
+        crew.check_handler(seconds=3600)
+        if broken:
+            with pytest.raises(HandlerFailed, match="KeyError"):
+                crew.check_handler(seconds=0)
+        else:
+            crew.check_handler(seconds=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("error", ["KeyError", "brokerlab.DoNotRetry", "brokerlab.TryLater"])
+def test_a_comparison_stops_at_a_handler_that_always_fails(tmp_path, env, error):
+    (tmp_path / "mine.py").write_text(f"import brokerlab\ndef handle(message): raise {error}('price')\n")
+    done = cli("compare", "--handler", "mine:handle", "--out", "run", cwd=tmp_path, env=env, status=2)
+    assert re.search(r"failed on every event.*price.*\(mine.py, line 2\)", done.stderr.splitlines()[-1])
+    assert len(list(tmp_path.glob("run/trials/*"))) < 16
+
+
+def refuse(message):
+    raise KeyError("price")
+
+
+@pytest.mark.slow
+@lanes("kafka", "rabbitmq-quorum")
+def test_the_handler_check_stops_at_a_handler_that_always_fails(tmp_path, addresses, lane):
+    class Running:
+        address = addresses.get
+
+    with pytest.raises(HandlerMismatch, match=r"failed on every event.*KeyError: 'price'") as caught:
+        HandlerCheck(Running(), tmp_path)(refuse, list, lane=lane)
+    assert caught.value.faults == ["clean"]
