@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of Python processes, each of which would otherwise compile the package again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadgroup --durations 15
 
-.PHONY: compare test lint bench peers notebook
+.PHONY: compare test test-slow test-all lint bench peers notebook
 
 compare: .venv/.product
 	@$(BIN)/brokerlab compare $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(PYTEST) -n 6 -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev peers
+	$(PYTEST) -n 4 -m slow $(ARGS)
+
+test-all: .venv/.dev peers
+	$(PYTEST) -n 4 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

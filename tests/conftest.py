@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from broker_pool import BROKERS, BreakableBrokers, SharedBrokers, ask
 from hypothesis import settings
 from support import ALL_LANES, conda_program, missing
 
@@ -17,10 +18,45 @@ from brokerlab.lanes.registry import LANES
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
+_SHARED = pytest.StashKey[SharedBrokers]()
+
 
 def pytest_configure(config):
     """Not in addopts, so that a user's own test runs in a clone that lacks these plugins."""
     config.option.nbmake = config.option.benchmark_disable = True
+    config.stash[_SHARED] = SharedBrokers()
+    config.add_cleanup(config.stash[_SHARED].close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["shared_brokers"] = node.config.stash[_SHARED].serve()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    """Notebooks and tests on private brokers are slow, and so is a `quick_on` test on its other lanes."""
+    for item in items:
+        lane, quick_on = _lane_of(item), item.get_closest_marker("quick_on")
+        private = _private_brokers(item)
+        if private or item.path.suffix == ".ipynb" or (quick_on and lane not in quick_on.args):
+            item.add_marker(pytest.mark.slow)
+        if private:  # one worker takes the group, so its brokers start once
+            item.add_marker(pytest.mark.xdist_group(private))
+
+
+def _private_brokers(item):
+    """A name for the brokers that the test's fixtures start, unless those are the shared ones."""
+    fixtures = getattr(item, "fixturenames", ())
+    if "breakable" in fixtures:
+        return f"breakable-{_lane_of(item) or 'any'}"
+    if "secure" in fixtures:
+        return "secure"
+    return "plugin" if "brokerlab_brokers" in fixtures and "addresses" not in fixtures else None
+
+
+def _lane_of(item):
+    return item.callspec.params.get("lane") if hasattr(item, "callspec") else None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,29 +70,29 @@ def _own_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def clusters(_own_home):
-    """Shared by tests that leave the brokers running. BROKERLAB_TEST_KAFKA and _RABBITMQ name running ones to use."""
-    given = {name: os.environ.get(f"BROKERLAB_TEST_{name.upper()}") for name in ("kafka", "rabbitmq")}
+def clusters(pytestconfig, _own_home):
+    """Other tests use these at the same time. BROKERLAB_TEST_KAFKA and _RABBITMQ name running ones to use."""
+    given = {name: os.environ.get(f"BROKERLAB_TEST_{name.upper()}") for name in BROKERS}
     if all(given.values()):
-        yield {name: SimpleNamespace(address=address) for name, address in given.items()}
-        return
-    with local.temporary(["kafka", "rabbitmq"], print) as started:
-        yield started
+        return {name: SimpleNamespace(address=address) for name, address in given.items()}
+    socket = getattr(pytestconfig, "workerinput", {}).get("shared_brokers")
+    found = ask(socket) if socket else pytestconfig.stash[_SHARED].clusters()
+    if isinstance(found, Exception):
+        raise found
+    return found
 
 
 @pytest.fixture(scope="session")
 def _spare_clusters(_own_home):
-    with local.temporary(["kafka", "rabbitmq"], print) as started:
-        yield started
+    with local.scratch_folder() as folder, closing(BreakableBrokers(folder)) as spare:
+        yield spare
 
 
 @pytest.fixture
 def breakable(_spare_clusters):
-    """Brokers that a test may kill or freeze."""
+    """Brokers that the test has to itself, and may kill or freeze. Only those that it needs are started."""
     yield _spare_clusters
-    for cluster in _spare_clusters.values():
-        cluster.thaw(0)
-        cluster.start()
+    _spare_clusters.end_test()
 
 
 @pytest.fixture
@@ -65,7 +101,11 @@ def brokers(request):
 
 
 @pytest.fixture
-def addresses(brokers):
+def addresses(request, brokers):
+    if isinstance(brokers, BreakableBrokers):
+        lane = _lane_of(request.node)
+        brokers.start([LANES[lane].broker] if lane else BROKERS)
+        return brokers.addresses
     return {name: cluster.address for name, cluster in brokers.items()}
 
 
@@ -85,13 +125,15 @@ def cluster(brokers, lane):
 
 
 @pytest.fixture
-def make_topic(addresses, lane):
+def make_topic(brokers, addresses, lane):
     """Topics of JSON values, under one fresh name, with the group g."""
     name, made = f"t{uuid.uuid4().hex[:10]}", []
 
     def make(**options):
         defaults = {"groups": ["g"], "shards": 2, "codec": JsonCodec(), "group_prefix": name, **addresses}
         made.append(Topic(name, options.pop("lane", lane), **defaults | options))
+        if isinstance(brokers, BreakableBrokers):
+            brokers.start([made[-1].promises.broker])
         return made[-1]
 
     yield make

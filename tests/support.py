@@ -28,10 +28,23 @@ QUEUES = [name for name, lane in LANES.items() if not lane.replays]
 LOGS = [name for name, lane in LANES.items() if lane.commits_positions]
 KIP_848 = {"group.protocol": "consumer"}
 QUICK_SESSION = {"session.timeout.ms": 3000}
+THREE_NODES = pytest.mark.xdist_group("three-nodes")
+"""One worker takes all such tests, since two cores cannot carry several clusters."""
 
 
 def lanes(*names):
     return pytest.mark.parametrize("lane", names)
+
+
+def quick_on(*names):
+    """`make test` runs the test on these lanes. On its other lanes it is slow."""
+    assert set(names) <= set(LANES), names
+    return pytest.mark.quick_on(*names)
+
+
+def slow(*values, **options):
+    """One slow case among a test's parameters."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def missing(what):

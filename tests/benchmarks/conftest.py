@@ -1,4 +1,4 @@
-"""`make bench` runs these cases. Under `make test` each runs once, small, and its time is not looked at."""
+"""`make bench` runs these cases. Among the tests each runs once, small, and its time is not looked at."""
 
 import os
 import sys

@@ -25,6 +25,7 @@ class Stopwatch:
 stopwatch = Stopwatch()
 
 
+@pytest.mark.slow
 @pytest.mark.benchmark(timer=stopwatch, group="lanes")
 @pytest.mark.parametrize("measure", ["produce", "consume"])
 def test_events_a_second(benchmark, make_course, lane, measure):
@@ -71,6 +72,7 @@ consumer.run()
 """
 
 
+@pytest.mark.slow
 @lanes("kafka", "rabbitmq-quorum")
 def test_memory_behind_a_tenfold_backlog(benchmark, make_target, lane, report):
     def peak(count):

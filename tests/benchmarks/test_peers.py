@@ -11,6 +11,8 @@ from statistics import median
 import pytest
 from support import ROOT, lanes, missing
 
+pytestmark = pytest.mark.slow
+
 PEERS = ROOT / ".venv/peers/bin/python"
 """Quix Streams needs an older confluent-kafka than brokerlab does, so the peers have an environment of their own."""
 

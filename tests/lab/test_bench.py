@@ -58,7 +58,8 @@ def test_bad_input_is_refused_before_anything_is_made(tmp_path, given):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_on_the_users_cluster_states_its_conditions_and_leaves_nothing(tmp_path, env, clusters):
+def test_a_run_on_the_users_cluster_states_its_conditions_and_leaves_nothing(tmp_path, env, breakable):
+    """It lists every queue on the broker, so no other test may use that meanwhile."""
     options = ["--lane", "kafka", "--lane", "rabbitmq-keyed", "--seconds", 0.1, "--repeats", 1, "--rate", 200]
     done = cli("bench", *options, "--consumers", 1, "--consumers", 2, "--out", tmp_path, "--json", env=env)
     result = json.loads(done.stdout)
@@ -77,7 +78,7 @@ def test_a_run_on_the_users_cluster_states_its_conditions_and_leaves_nothing(tmp
     assert {tuple(each["between"]) for each in result["comparisons"]} == {("kafka flush.messages=1", "rabbitmq-keyed")}
     assert "Warm-up" in done.stderr
     assert "left on the broker" not in done.stderr
-    assert ":keyed:bench" not in clusters["rabbitmq"].control(0, "list_queues", "name")
+    assert ":keyed:bench" not in breakable["rabbitmq"].control(0, "list_queues", "name")
 
 
 def test_a_saved_benchmark_of_format_1_opens(tmp_path):
@@ -89,6 +90,7 @@ def test_a_saved_benchmark_of_format_1_opens(tmp_path):
     assert "damaged" in cli("report", run, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_run_on_brokers_of_its_own_measures_them_too(tmp_path):
     result = bench(lanes="rabbitmq-stream", seconds=0.1, repeats=1, p99=0, out=tmp_path, progress=print)
     assert all(each["cost"]["broker_peak_mib"] > 0 and each["nodes"] == 1 for each in result.figures)

@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 
 import pytest
-from support import ALL_LANES, ROOT, cli
+from support import ALL_LANES, ROOT, cli, slow
 
 from brokerlab.comparison import DEFAULT_LANES
 from brokerlab.lanes.kafka.admin import KafkaAdmin
@@ -29,7 +29,7 @@ def options(lanes):
     return [word for lane in lanes for word in ("--lane", lane)]
 
 
-@pytest.mark.parametrize("lanes", [DEFAULT_LANES, sorted(set(ALL_LANES) - set(DEFAULT_LANES))], ids="+".join)
+@pytest.mark.parametrize("lanes", [DEFAULT_LANES, slow(sorted(set(ALL_LANES) - set(DEFAULT_LANES)))], ids="+".join)
 def test_the_quick_trials_are_as_expected_and_agree_with_a_handlers_own_ledger(tmp_path, env, lanes):
     (tmp_path / "mine.py").write_text(LEDGER)
     result = compare("--handler", "mine:handle", *options(lanes), cwd=tmp_path, env=env)
@@ -54,6 +54,7 @@ def test_the_quick_trials_are_as_expected_and_agree_with_a_handlers_own_ledger(t
     assert "was handled after" in " ".join(table.split())
 
 
+@pytest.mark.slow
 def test_a_users_file_is_accounted_for_whole(tmp_path, env, data):
     file = data / "orders/online-retail-2010-12-01.csv"
     result = compare(
@@ -106,8 +107,9 @@ def test_a_handler_that_ends_its_process_makes_the_trial_inconclusive(tmp_path, 
     assert "ended with status 7" in trial["problems"][0]
 
 
-def test_on_a_cluster_that_it_did_not_start_the_lab_removes_only_its_own_names(tmp_path, env, clusters):
-    rabbit, kafka = clusters["rabbitmq"], KafkaAdmin(KafkaAddress.parse(clusters["kafka"].address))
+def test_on_a_cluster_that_it_did_not_start_the_lab_removes_only_its_own_names(tmp_path, env, breakable):
+    """It lists every name on the brokers, so no other test may use them meanwhile."""
+    rabbit, kafka = breakable["rabbitmq"], KafkaAdmin(KafkaAddress.parse(breakable["kafka"].address))
 
     def names():
         listed = [rabbit.control(0, what, "name", "--silent") for what in ("list_queues", "list_exchanges")]

@@ -13,6 +13,7 @@ CELLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worker", CELLS)
 @pytest.mark.parametrize("how", ["interrupt", "restart"])
 def test_no_process_is_left(tmp_path, how, worker):

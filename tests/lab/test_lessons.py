@@ -1,10 +1,12 @@
 """A notebook still runs after the change that it invites."""
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 from support import ROOT
 
 
+@pytest.mark.slow
 def test_a_queue_bound_in_advance_gives_analytics_every_event(tmp_path):
     notebook = nbformat.read(ROOT / "notebooks/1-queue-or-log.ipynb", as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code" and "brokerlab.compare" not in cell.source]

@@ -21,6 +21,7 @@ def home(tmp_path):
     cli("down", env=env)
 
 
+@pytest.mark.slow
 def test_a_late_third_consumer_by_hand_and_data_that_outlives_down(home):
     def consume(lane, group):
         return json_lines(
@@ -68,6 +69,7 @@ def test_a_late_third_consumer_by_hand_and_data_that_outlives_down(home):
         assert len(consume(lane, "analytics")) == replayed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_command_leaves_no_process(home, tmp_path, number):
     command = psutil.Popen(
@@ -84,6 +86,7 @@ def test_an_interrupted_command_leaves_no_process(home, tmp_path, number):
     until(lambda: not any(map(alive, children)), 20)
 
 
+@pytest.mark.slow
 def test_two_commands_at_once_do_not_collide(home, tmp_path):
     command = [BROKERLAB, "compare", "poison:dead-letter", "--lane", "kafka", "--lane", "rabbitmq-quorum"]
     both = [subprocess.Popen(command, env=home, cwd=tmp_path) for _ in range(2)]
@@ -92,6 +95,7 @@ def test_two_commands_at_once_do_not_collide(home, tmp_path):
     assert not list(Path(home["BROKERLAB_HOME"]).glob("scratch/run-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("broker", "setting"), [("kafka", "num.io.threads"), ("rabbitmq", "heartbeat")])
 def test_a_broker_that_fails_to_start_gives_the_cause_and_its_log(broker, setting):
     with (

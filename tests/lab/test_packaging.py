@@ -6,9 +6,11 @@ import sys
 import sysconfig
 import zipfile
 
+import pytest
 from support import ROOT
 
 
+@pytest.mark.slow
 def test_the_wheel_has_one_import_name_and_runs_beside_a_users_own_modules(tmp_path, env):
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "brokerlab-runs")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)

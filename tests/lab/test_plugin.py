@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +16,12 @@ from brokerlab.testing.check import HandlerMismatch
 EVENTS = [{"user": {"id": f"u{n % 2}"}, "n": n} for n in range(12)]
 SMALL = {"lane": "rabbitmq-quorum", "events": EVENTS, "key": "user.id"}
 SEEN = []
+
+
+@pytest.fixture
+def brokerlab_brokers(addresses):
+    """The shared brokers. tests/examples lets the plugin start its own."""
+    return SimpleNamespace(address=addresses.get)
 
 
 def append(message):

@@ -42,6 +42,7 @@ def story(page, name):
     return section
 
 
+@pytest.mark.slow
 def test_a_reader_can_follow_an_anomaly_and_replay_the_run(tmp_path, addresses):
     variants = ["ordering:keyed", "late-reader:from-start", "crash:commit-first", "poison:dead-letter"]
     result = compare(*variants, lanes=["kafka", "rabbitmq-quorum"], out=tmp_path, **addresses)
@@ -87,6 +88,7 @@ def test_a_reader_can_follow_an_anomaly_and_replay_the_run(tmp_path, addresses):
     assert frame.loc[("late-reader", "rabbitmq-quorum", "analytics"), "missed"] == 300
 
 
+@pytest.mark.slow
 def test_a_users_keys_and_errors_stay_text(tmp_path, env):
     (tmp_path / "<b>.jsonl").write_text("".join(json.dumps({"k": HOSTILE, "n": n}) + "\n" for n in range(3)))
     (tmp_path / "mine.py").write_text("def handle(message): raise ValueError(message.key)")
@@ -101,6 +103,7 @@ def test_a_users_keys_and_errors_stay_text(tmp_path, env):
         assert page.locator("img").count() == 0
 
 
+@pytest.mark.slow
 def test_a_benchmarks_report_is_rebuilt_from_its_folder(tmp_path, addresses):
     result = bench(lanes=["kafka"], seconds=0.1, repeats=1, p99=0, out=tmp_path, **addresses)
     first = result.report.read_text()
@@ -112,6 +115,7 @@ def test_a_benchmarks_report_is_rebuilt_from_its_folder(tmp_path, addresses):
         expect(page.locator("main")).to_contain_text("acks=all, idempotent")
 
 
+@pytest.mark.slow
 def test_a_large_run_is_summarised_and_its_totals_count_every_event(tmp_path):
     run = shutil.copytree(ROOT / "tests/lab/run-format-1", tmp_path / "run")
     history = run / "trials/crash.commit-after.kafka/history.jsonl"

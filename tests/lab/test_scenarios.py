@@ -1,12 +1,14 @@
-"""Every scenario beyond the quick four, on a lane of each broker."""
+"""Every scenario beyond the quick four: on a lane of each broker, or with three nodes on each main lane."""
 
 import json
 import os
 import re
 
 import pytest
-from support import ROOT, cli
+from support import ROOT, THREE_NODES, cli, lanes
 
+from brokerlab.brokers.ports import listening
+from brokerlab.comparison import DEFAULT_LANES
 from brokerlab.lanes.kafka.admin import KafkaAdmin
 from brokerlab.scenarios._catalogue import catalogue
 from brokerlab.transport.addresses import KafkaAddress
@@ -24,16 +26,35 @@ LANES = {
     "scale-in": ("kafka", "rabbitmq-stream"),
 }
 SMALLER = {"work-queue": ["count=100"], "chaos": ["duration=12", "count=600"], "burst": ["count=5000"]}
+ON_THREE_NODES = [name for name, each in catalogue().items() if {v.nodes for v in each.variants.values()} == {3}]
 
 
-@pytest.mark.parametrize("name", [name for name in catalogue() if name != "ordering"])
-def test_the_scenario_is_as_expected(name, env, tmp_path):
+def trials_of(name, on, env, folder):
     variants = [each.title for each in catalogue()[name].variants.values() if not each.quick]
-    lanes = [word for lane in LANES.get(name, ("kafka", "rabbitmq-keyed")) for word in ("--lane", lane)]
+    where = [word for lane in on for word in ("--lane", lane)]
     sizes = [word for setting in SMALLER.get(name, ()) for word in ("--set", setting)]
-    trials = json.loads(cli("compare", *variants, *lanes, *sizes, "--json", env=env, cwd=tmp_path).stdout)["trials"]
-    assert {each["lane"].split("-")[0] for each in trials if each["verdict"] == "as-expected"} == {"kafka", "rabbitmq"}
+    trials = json.loads(cli("compare", *variants, *where, *sizes, "--json", env=env, cwd=folder).stdout)["trials"]
     assert all(each["reason"] for each in trials)
+    return trials
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in catalogue() if name not in ("ordering", *ON_THREE_NODES)])
+def test_the_scenario_is_as_expected(name, env, tmp_path):
+    trials = trials_of(name, LANES.get(name, ("kafka", "rabbitmq-keyed")), env, tmp_path)
+    assert {each["lane"].split("-")[0] for each in trials if each["verdict"] == "as-expected"} == {"kafka", "rabbitmq"}
+
+
+@pytest.mark.slow
+@THREE_NODES
+@lanes(*DEFAULT_LANES)
+@pytest.mark.parametrize("name", ON_THREE_NODES)
+def test_the_scenario_is_as_expected_on_three_nodes(name, lane, tmp_path):
+    trials = trials_of(name, [lane], None, tmp_path)
+    verdicts = {each["variant"]: each["verdict"] for each in trials}
+    kafkas_own = [] if lane == "kafka" else [variant for variant in verdicts if variant.startswith("acks-")]
+    wanted = {each: "not-applicable" if each in kafkas_own else "as-expected" for each in catalogue()[name].variants}
+    assert verdicts == wanted
 
 
 def own_scenario():
@@ -47,11 +68,11 @@ def test_the_docs_own_scenario_runs_from_its_path_with_other_sizes(env, tmp_path
     assert {(each["verdict"], each["confirmed"]) for each in json.loads(done.stdout)["trials"]} == {("as-expected", 50)}
 
 
-def test_a_story_that_breaks_a_node_of_a_cluster_that_is_not_its_own_is_stopped(env, tmp_path, clusters):
+def test_a_story_that_breaks_a_node_of_a_cluster_that_is_not_its_own_is_stopped(env, tmp_path, addresses):
     (tmp_path / "mine.py").write_text(own_scenario().replace("stage.drain()", "stage.faults.kill_node(0)"))
     done = cli("compare", "mine.py", "--lane", "kafka", "--json", env=env, cwd=tmp_path, status=3)
     assert "needs brokers of its own" in json.loads(done.stdout)["trials"][0]["problems"][0]
-    assert clusters["kafka"].running(0)
+    assert listening(int(addresses["kafka"].rpartition(":")[2]))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +94,8 @@ def test_every_variant_is_listed_and_documented():
         assert all(f"`{scenario['name']}:{variant['name']}`" in page for variant in scenario["variants"])
 
 
+@pytest.mark.slow
+@THREE_NODES
 def test_up_starts_three_nodes_of_each(tmp_path):
     env = os.environ | {"BROKERLAB_HOME": str(tmp_path)}
     try:

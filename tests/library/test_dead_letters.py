@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from confluent_kafka import Producer
-from support import RABBIT, cli, in_key_order, json_lines, lanes, numbers, owed, running, send, take, until
+from support import RABBIT, cli, in_key_order, json_lines, lanes, numbers, owed, quick_on, running, send, take, until
 
 from brokerlab import BrokerError, DoNotRetry, InputError
 
@@ -147,6 +147,7 @@ def test_a_letter_that_rabbitmq_wrote_is_read_from_x_death(make_topic):
     assert topic.lane.queue("g", 0) in letter.message
 
 
+@quick_on("rabbitmq-quorum")
 @lanes("kafka", "rabbitmq-quorum")
 def test_the_dlt_commands(make_topic, env, lane):
     topic = make_topic(group_prefix="", groups=[])

@@ -18,6 +18,8 @@ from brokerlab import DoNotRetry, Inbox, InputError, Message
 from brokerlab.brokers.ports import Ports
 from brokerlab.brokers.processes import Child
 
+pytestmark = pytest.mark.xdist_group("postgres")  # so that one worker starts it
+
 
 @pytest.fixture(scope="module")
 def postgres(tmp_path_factory):

@@ -4,13 +4,26 @@ import signal
 from collections import Counter
 
 import pytest
-from support import ALL_LANES, KIP_848, ORDERED, QUICK_SESSION, Processes, in_key_order, lanes, owed, send, until
+from support import (
+    ALL_LANES,
+    KIP_848,
+    ORDERED,
+    QUICK_SESSION,
+    Processes,
+    in_key_order,
+    lanes,
+    owed,
+    quick_on,
+    send,
+    until,
+)
 
 from brokerlab.lanes.registry import LANES
 
 PROTOCOLS = [(name, QUICK_SESSION) for name in ORDERED] + [("kafka", KIP_848)]
 
 
+@quick_on("kafka", "rabbitmq-keyed")
 @pytest.mark.parametrize("concurrency", [1, 16])
 def test_sigterm_finishes_the_work_in_hand_and_nothing_repeats(topic, addresses, tmp_path, concurrency):
     send(topic, range(1500), keys=50)

@@ -4,6 +4,7 @@ import json
 import subprocess
 from datetime import UTC, datetime
 
+import pytest
 from confluent_kafka import Producer
 from pika import BasicProperties
 from support import RABBIT, lanes, running, take, until
@@ -11,6 +12,7 @@ from support import RABBIT, lanes, running, take, until
 from brokerlab import order_codec
 
 
+@pytest.mark.slow
 @lanes("kafka")
 def test_kafkas_java_clients_agree_on_partitions_and_read_our_events(make_topic, cluster):
     topic = make_topic(shards=50)

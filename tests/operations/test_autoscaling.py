@@ -47,6 +47,7 @@ def test_an_old_event_adds_a_worker_and_an_unknown_backlog_changes_nothing():
     assert [sizing.decide(*each) for each in [(0, 5, 1, 0.1), (5, 5, 31, 0.1), (500, None, None, None)]] == [1, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "most"), [("rabbitmq-quorum", 8), ("kafka", 6)])
 def test_the_pool_grows_for_tasks_replaces_a_worker_shrinks_and_leaves_nothing(tmp_path, env, valkey, name, most):
     env = env | {"BROKERLAB_VALKEY": valkey.address}
@@ -80,6 +81,7 @@ def test_a_lane_that_cannot_tell_its_backlog_is_refused(env):
     assert "cannot tell its backlog" in cli(*arguments, env=env, status=2).stderr
 
 
+@pytest.mark.slow
 def test_up_starts_valkey_on_request(tmp_path, valkey):
     env = os.environ | {"BROKERLAB_HOME": str(tmp_path)}
     try:

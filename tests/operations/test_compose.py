@@ -11,7 +11,7 @@ from functools import cache
 
 import pytest
 import yaml
-from support import BROKERLAB, ROOT, conda_program, in_key_order, program, running, send, started, until
+from support import BROKERLAB, ROOT, THREE_NODES, conda_program, in_key_order, program, running, send, started, until
 
 from brokerlab import BytesCodec, JsonCodec, Topic
 from brokerlab.brokers import local
@@ -68,6 +68,7 @@ def test_promtool_accepts_the_configuration_and_the_alerts_pass_their_cases():
     )
 
 
+@pytest.mark.slow
 def test_our_commands_run_as_written_and_prometheus_sees_them(tmp_path, valkey):
     prometheus, commands = (
         program("prometheus"),
@@ -129,6 +130,8 @@ def test_our_commands_run_as_written_and_prometheus_sees_them(tmp_path, valkey):
                 assert tasks.wait(120) == 0
 
 
+@pytest.mark.slow
+@THREE_NODES
 def test_clients_behind_haproxy_outlive_the_loss_of_their_node(tmp_path):
     haproxy = program("haproxy")
     with local.temporary(["rabbitmq"], print, 3) as clusters, closing(Ports()) as ports:
