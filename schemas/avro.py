@@ -2,48 +2,78 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping
 from io import BytesIO
-from pathlib import Path
 from typing import Any
 
-from fastavro import parse_schema, schemaless_reader, schemaless_writer
+from fastavro import schemaless_reader, schemaless_writer
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 from fastavro.validation import ValidationError, validate
 
 from brokerlab.errors import InputError, Undecodable
+from brokerlab.schemas import defaults, unions
+from brokerlab.schemas.faithful import Checker
+from brokerlab.schemas.loading import SchemaSource, load_schema
+from brokerlab.schemas.parsed import VALUE, WRAPPER, Parsed
+from brokerlab.schemas.resolution import conflict
 from brokerlab.schemas.shortcuts import plain_value_test, short_body_test
 from brokerlab.schemas.wellformed import body_checker
-
-SchemaSource = str | os.PathLike[str] | Mapping[str, Any]
 
 MARKER = b"\xc3\x01"
 HEADER_SIZE = 10
 
 
-class _Schema:
-    def __init__(self, source: SchemaSource) -> None:
-        origin = "the schema" if isinstance(source, Mapping) else os.fspath(source)
+class Schema:
+    """One schema, in the forms that writing and reading need."""
+
+    def __init__(self, source: SchemaSource, title: str = "the schema") -> None:
+        self.title = title if isinstance(source, Mapping) else os.fspath(source)
         try:
-            plain = dict(source) if isinstance(source, Mapping) else json.loads(Path(source).read_bytes())
-            self.parsed = parse_schema(plain)
-            canonical = to_parsing_canonical_form(self.parsed)
+            plain = load_schema(source)
+            text = to_parsing_canonical_form(plain)
+            canonical, self.writing, self.reading = json.loads(text), Parsed(plain), Parsed(plain)
+        except InputError:
+            raise
         except OSError as error:
-            raise InputError(f"cannot read {origin}: {error.strerror}") from None
+            raise InputError(f"cannot read {self.title}: {error.strerror}") from None
         except Exception as error:  # fastavro raises many types for a malformed schema
-            raise InputError(f"{origin} is not an Avro schema: {type(error).__name__}: {error}") from None
-        self.header = MARKER + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
-        self.check_body = body_checker(json.loads(canonical))
-        self.is_plain = plain_value_test(self.parsed)
-        self.is_short = short_body_test(json.loads(canonical))
-        self.has_instants = '"timestamp-' in json.dumps(plain)
+            raise InputError(f"{self.title} is not an Avro schema: {type(error).__name__}: {error}") from None
+        defaults.convert_for_writing(self.writing)
+        defaults.convert_for_reading(self.reading)
+        self._has_lookalikes = unions.mark_records(self.reading)
+        self.header = MARKER + bytes.fromhex(fingerprint(text, "CRC-64-AVRO"))
+        self.checker = Checker(self.writing)
+        self.check_body = body_checker(canonical)
+        self.is_plain = plain_value_test(self.writing.top)
+        self.is_short = short_body_test(canonical)
+
+    def reader_of(self, writer: "Schema") -> Callable[[BytesIO], Any]:
+        """A function that reads a value of this schema from the writer's well-formed bytes, without their header."""
+        written: Any = writer.writing.root
+        read: Any = self.reading.root
+        if wrapped := writer.writing.wrapped or self.reading.wrapped:
+            written = written if writer.writing.wrapped else writer.writing.wrap(written)
+            read = read if self.reading.wrapped else self.reading.wrap(read)
+        if writer is self and not self._has_lookalikes:
+            read = None
+
+        if not wrapped and not self._has_lookalikes:
+            return lambda body: schemaless_reader(body, written, read)
+
+        def read_value(body: BytesIO) -> Any:
+            value: Any = schemaless_reader(body, written, read)
+            if self._has_lookalikes:
+                unions.name_lookalikes(value)
+            return value[VALUE] if wrapped else value
+
+        return read_value
 
 
 class AvroCodec:
     """Writes `schema`. Reads it, its other `versions` (resolved to `schema`), and `others` as written.
 
-    A schema is the path of an .avsc file, or a dict.
+    A schema is a dict, or the path of an .avsc file, which may name types from the .avsc files beside it.
+    A version that cannot be read as `schema` is refused here, and not event by event.
     """
 
     def __init__(
@@ -53,11 +83,22 @@ class AvroCodec:
         versions: Iterable[SchemaSource] = (),
         others: Iterable[SchemaSource] = (),
     ) -> None:
-        self._own = _Schema(schema)
-        readers: list[tuple[_Schema, Any]] = [(_Schema(other), None) for other in others]
-        readers += [(_Schema(version), self._own.parsed) for version in versions]
-        readers.append((self._own, None))
-        self._readers = {writer.header: (writer, reader) for writer, reader in readers}
+        own = self._own = Schema(schema)
+        self._readers = {own.header: (own, own.reader_of(own))}
+        """By an event's header, the schema that wrote it and how to read it."""
+        for number, source in enumerate(versions):
+            self._list(Schema(source, f"versions[{number}]"), own)
+        for number, source in enumerate(others):
+            other = Schema(source, f"others[{number}]")
+            self._list(other, other)
+
+    def _list(self, writer: Schema, reader: Schema) -> None:
+        first, _ = self._readers.setdefault(writer.header, (writer, reader.reader_of(writer)))
+        twin = first is not writer
+        target = first if twin else reader
+        if target is not writer and (reason := conflict(writer.writing, target.reading, same_fingerprint=twin)):
+            alike = ", from which no event tells it apart" if twin else ""
+            raise InputError(f"{writer.title} cannot be read as {target.title}{alike}: {reason}")
 
     @property
     def header(self) -> bytes:
@@ -66,33 +107,33 @@ class AvroCodec:
 
     def encode(self, value: Any) -> bytes:
         own = self._own
-        out = BytesIO()
+        out, schema = BytesIO(), own.writing.root
         if own.is_plain(value):
             try:
-                schemaless_writer(out, own.parsed, value, strict_allow_default=True)
+                schemaless_writer(out, schema, value, strict_allow_default=True)
                 return own.header + out.getvalue()
             except (ValueError, OverflowError):  # the full check names the field
                 out = BytesIO()
+        record = {VALUE: value} if own.writing.wrapped else value
         try:
-            validate(value, own.parsed)  # the writer alone would store 1.9 or True as 1
-            schemaless_writer(out, own.parsed, value, strict_allow_default=True)
+            validate(record, schema)  # the writer alone would store 1.9 or True as 1
+            schemaless_writer(out, schema, own.checker.checked(record), strict_allow_default=True)
         except ValidationError as error:
-            raise InputError(f"the value does not fit its schema: {str(error.errors[0])[:300]}") from None
+            cause = str(error.errors[0]).removeprefix(f"{WRAPPER}.")
+            raise InputError(f"the value does not fit its schema: {cause[:300]}") from None
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise InputError(f"the value does not fit its schema: {_culprit(value, error)}") from None
-        if own.has_instants:
-            _require_zones(value, own.parsed, "")
         return own.header + out.getvalue()
 
     def decode(self, body: bytes) -> Any:
         known = self._readers.get(body[:HEADER_SIZE])
         if known is None:
             return self._decode_unlisted(body)
-        writer, reader = known
+        writer, read = known
         try:
             if not writer.is_short(body, HEADER_SIZE):
                 writer.check_body(body, HEADER_SIZE)
-            return schemaless_reader(BytesIO(body[HEADER_SIZE:]), writer.parsed, reader)
+            return read(BytesIO(body[HEADER_SIZE:]))
         except Exception as error:  # garbage surfaces as EOFError, IndexError, OverflowError and more
             raise Undecodable(f"malformed Avro body: {type(error).__name__}: {error}") from None
 
@@ -109,28 +150,3 @@ def _culprit(value: Any, error: Exception) -> str:
             if repr(error.object)[1:-1] in repr(item):
                 return f"{name} holds text that is not valid Unicode"
     return str(error)[:300]
-
-
-def _require_zones(value: Any, schema: Any, path: str, names: Mapping[str, Any] | None = None) -> None:
-    """fastavro takes a datetime without a zone as local time, so the stored instant varies by host."""
-    if names is None:
-        names = schema.get("__named_schemas", {}) if isinstance(schema, dict) else {}
-    if isinstance(schema, str):
-        schema = names.get(schema, {})
-    if isinstance(schema, list):
-        for branch in schema:
-            _require_zones(value, branch, path, names)
-    elif isinstance(value, datetime):
-        if value.tzinfo is None and schema.get("logicalType", "").startswith("timestamp-"):
-            raise InputError(f"the value does not fit its schema: {path.lstrip('.')} has no time zone")
-    elif isinstance(value, Mapping) and "fields" in schema:
-        for field in schema["fields"]:
-            item = value.get(field["name"])
-            if not isinstance(item, str | int | float | None):
-                _require_zones(item, field["type"], f"{path}.{field['name']}", names)
-    elif isinstance(value, Mapping) and "values" in schema:
-        for item in value.values():
-            _require_zones(item, schema["values"], path, names)
-    elif isinstance(value, list | tuple) and "items" in schema:
-        for item in value:
-            _require_zones(item, schema["items"], path, names)

@@ -5,9 +5,11 @@ The full checks cost as much as fastavro's own work. These stay within C code, a
 
 import re
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
+
+from brokerlab.schemas.faithful import is_safe_instant
 
 _ONE_BYTE = 64
 """Numbers below this take one byte."""
@@ -33,7 +35,7 @@ def plain_value_test(schema: Any) -> Callable[[Any], bool]:
         except KeyError:
             return False
         for name in instants:  # noqa: SIM110  (a generator would cost more than the rest)
-            if value[name].tzinfo is None:
+            if value[name].tzinfo is not UTC and not is_safe_instant(value[name]):
                 return False
         return True
 

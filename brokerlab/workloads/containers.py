@@ -13,6 +13,7 @@ from fastavro.schema import to_parsing_canonical_form
 
 from brokerlab.errors import InputError
 from brokerlab.producers.contract import Limits
+from brokerlab.schemas.avro import Schema
 from brokerlab.schemas.wellformed import skipper
 from brokerlab.workloads.blocks import bounded_blocks
 from brokerlab.workloads.event import Event
@@ -37,15 +38,18 @@ def container_schema(path: Path) -> str:
 
 def _records(file: BufferedReader, reader: Any) -> Iterator[Any]:
     """Each record's shape is checked first, so that a few bytes cannot claim a billion items."""
-    schema = fastavro.parse_schema(reader.writer_schema)
-    skip = skipper(json.loads(to_parsing_canonical_form(schema)))
+    if not isinstance(reader.writer_schema, dict):
+        raise ValueError("each event must be a record")
+    schema = Schema(reader.writer_schema)
+    read = schema.reader_of(schema)
+    skip = skipper(json.loads(to_parsing_canonical_form(reader.writer_schema)))
     for count, data in bounded_blocks(file, reader):
         end = 0
         for _ in range(count):
             start, end = end, skip(data, end)
             if end - start > Limits.size:
                 raise OverflowError(f"the event has {end - start:,} bytes; the limit is {Limits.size:,}")
-            yield fastavro.schemaless_reader(BytesIO(data[start:end]), schema, None)
+            yield read(BytesIO(data[start:end]))
         if end != len(data):
             raise ValueError("its block holds more than the records that it counts")
 

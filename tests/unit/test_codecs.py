@@ -158,7 +158,7 @@ def test_apaches_own_message_gives_its_known_answer(data):
     assert codec.encode(value) == body
 
 
-@pytest.mark.parametrize("content", [None, "{", '{"type": "record"}'])
+@pytest.mark.parametrize("content", [None, "{", '{"type": "record"}', r'{"type": "record", "name": "a\tb"}'])
 def test_a_bad_schema_file_is_named(tmp_path, content):
     if content:
         (tmp_path / "s.avsc").write_text(content)

@@ -1,0 +1,81 @@
+"""Tells apart the records of a union that have the same fields, which Python would see as the same dict.
+
+Such a record gets its full name under the key "-type". fastavro's writer reads that key, so the value can be sent on.
+"""
+
+from dataclasses import dataclass
+from itertools import permutations
+from typing import Any
+
+from brokerlab.schemas.parsed import Parsed, field_names, kind_of, unnamed_parts
+
+TYPE_KEY = "-type"
+
+_ALIKE = dict.fromkeys(["int", "long", "float", "double"], "number") | {
+    "enum": "string",
+    "fixed": "bytes",
+    "record": "map",
+}
+"""Kinds between which a value can pass for the other."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Origin:
+    """Says which record a dict was read as."""
+
+    name: str
+    lookalikes: dict[str, set[str]]
+    """For each field, the records in it that need their name."""
+
+
+def mark_records(schema: Parsed) -> bool:
+    """Prepare a reader's schema for `name_lookalikes`, if it has any. Returns whether it does.
+
+    Each record gets a further field, which no writer has, so fastavro fills it in with its default.
+    """
+    origins = [
+        _Origin(record["name"], {field["name"]: _lookalikes(field["type"], schema) for field in record["fields"]})
+        for record in schema.records()
+    ]
+    if not any(names for origin in origins for names in origin.lookalikes.values()):
+        return False
+    for origin in origins:
+        schema.named[origin.name]["fields"].append({"name": TYPE_KEY, "type": "null", "default": origin})
+    return True
+
+
+def name_lookalikes(value: Any, wanted: frozenset[str] | set[str] = frozenset()) -> None:
+    """Replace the marks in a value that was just read: by a name where one is needed, and elsewhere by nothing."""
+    if isinstance(value, dict) and isinstance(origin := value.get(TYPE_KEY), _Origin):
+        del value[TYPE_KEY]
+        for field, item in value.items():
+            name_lookalikes(item, origin.lookalikes[field])
+        if origin.name in wanted:
+            value[TYPE_KEY] = origin.name
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            name_lookalikes(item, wanted)
+
+
+def _lookalikes(part: Any, schema: Parsed) -> set[str]:
+    found = set()
+    for union in (each for each in unnamed_parts(part) if isinstance(each, list)):
+        records = [each for each in schema.branches(union) if kind_of(each) == "record"]
+        found |= {one["name"] for one, other in permutations(records, 2) if _same_fields(one, other, schema)}
+    return found
+
+
+def _same_fields(one: Any, other: Any, schema: Parsed) -> bool:
+    """Whether they have the same names, and no field whose value always shows which record it is in."""
+    types = {field["name"]: field["type"] for field in other["fields"]}
+    return field_names(one) == field_names(other) and all(
+        any(_alike(a, b) for a in schema.branches(field["type"]) for b in schema.branches(types[field["name"]]))
+        for field in one["fields"]
+    )
+
+
+def _alike(one: Any, other: Any) -> bool:
+    kinds = kind_of(one), kind_of(other)
+    if kinds == ("enum", "enum"):
+        return not set(one["symbols"]).isdisjoint(other["symbols"])
+    return _ALIKE.get(kinds[0], kinds[0]) == _ALIKE.get(kinds[1], kinds[1])
