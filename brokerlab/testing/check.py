@@ -84,7 +84,8 @@ class HandlerCheck:
                 with contextlib.closing(TrialRunner(variants)) as runner:  # a new one: `reset` may set variables
                     runner.run(trial, own, history.parent, self._brokers.address(promises.broker), clean_up=True)
             except HandlerFailed as error:
-                raise HandlerMismatch(inert(f"{run.handler} does not hold up. {error}"), [name]) from None
+                lines[name] = [str(error), *findings.some(findings.touched(read_history(history), []), "    ")]
+                break
             result = check(read_history(history))
             if result["verdict"] == "inconclusive":
                 raise BrokerError(f"the {name} run could not be finished: {', '.join(result['problems'])}")

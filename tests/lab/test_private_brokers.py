@@ -13,6 +13,8 @@ import brokerlab
 from brokerlab import BrokerError, Topic
 from brokerlab.brokers import local
 
+pytestmark = pytest.mark.xdist_group("private")
+
 
 class Enough(Exception):
     pass
