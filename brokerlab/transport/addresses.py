@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import parse_qsl, unquote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from brokerlab.errors import InputError
 
@@ -29,6 +29,27 @@ def variable(broker: Server) -> str:
 
 def from_environment(broker: Server) -> str | None:
     return os.environ.get(variable(broker), "").strip() or None
+
+
+def _decode(part: str | None) -> str:
+    """A user name or password. One whose escapes give no text, such as `50%ff`, was not percent-encoded at all."""
+    try:
+        return unquote(part or "", errors="strict")
+    except UnicodeDecodeError:
+        return part or ""
+
+
+def _encode(part: str | None) -> str:
+    """Clients parse a URL again, and would stumble over a bracket, quoting the password in their error."""
+    return quote(_decode(part), safe="", errors="replace")
+
+
+def with_encoded_login(url: str) -> str:
+    """The same URL, with its user name and password in a form that any client reads."""
+    if not (found := re.match(r"(\w+://)([^:/?]*)(?::([^/?]*))?@", url)):
+        return url
+    password = "" if found[3] is None else f":{_encode(found[3])}"
+    return f"{found[1]}{_encode(found[2])}{password}@{url[found.end() :]}"
 
 
 def _split(url: str, broker: Broker, schemes: tuple[str | None, ...], form: str) -> re.Match[str]:
@@ -60,8 +81,8 @@ class KafkaAddress:
             config |= {
                 "security.protocol": "sasl_ssl" if tls else "sasl_plaintext",
                 "sasl.mechanism": "SCRAM-SHA-512",
-                "sasl.username": unquote(url["user"]),
-                "sasl.password": unquote(url["password"] or ""),
+                "sasl.username": _decode(url["user"]),
+                "sasl.password": _decode(url["password"]),
             }
         elif tls:
             config["security.protocol"] = "ssl"
@@ -93,7 +114,7 @@ class AmqpAddress:
             tls_files |= {name: str(query.pop(name)) for name in _TLS_FILES if name in query}
             if tls_files and scheme != "amqps":
                 raise InputError("the RabbitMQ address names a certificate, so it must start with amqps://")
-            login = f"{url['user']}:{url['password'] or ''}@".replace("#", "%23") if url["user"] else ""
+            login = f"{_encode(url['user'])}:{_encode(url['password'])}@" if url["user"] else ""
             for host in re.split(r"\s*,\s*", url["hosts"]):
                 hosts.append(host)
                 urls.append(f"{scheme}://{login}{host}{url['path'] or '/'}?{urlencode(query)}")

@@ -22,7 +22,8 @@ from brokerlab.transport.addresses import AmqpAddress
 CONNECT_SECONDS = 12.0
 REQUEST_SECONDS = 20.0
 _LOAN_SECONDS = 0.02
-NOT_FOUND, LOCKED = 404, 405
+_ALARM_CHECK_SECONDS = 0.1
+FORBIDDEN, NOT_FOUND, LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
 
 log = logging.getLogger("brokerlab")
 
@@ -33,6 +34,14 @@ class Refused(BrokerError):
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
+
+
+class Cancelled(Unreachable):
+    """RabbitMQ ended a subscription, because its queue was deleted or the queue's node was lost."""
+
+
+class Blocked(Unreachable):
+    """A memory or disk alarm keeps RabbitMQ from reading the connection."""
 
 
 class _Waiters:
@@ -59,13 +68,17 @@ class _Waiters:
         try:
             if self.error:
                 raise self.error
+            connection.heed_alarm()
             connection.soon(lambda: start(answer))
             connection.end_loan()
-            return future.result(seconds)
-        except TimeoutError:
-            if reason := connection.blocked:
-                raise Unreachable(f"RabbitMQ at {connection.host} has an alarm: it is {reason}") from None
-            raise Unreachable(f"RabbitMQ at {connection.host} did not answer in {seconds:.0f} s") from None
+            deadline = time.monotonic() + seconds
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return future.result(_ALARM_CHECK_SECONDS)
+                late = time.monotonic() > deadline
+                connection.heed_alarm(give_up=late)
+                if late:
+                    raise Unreachable(f"RabbitMQ at {connection.host} did not answer in {seconds:.0f} s")
         finally:
             self._futures.discard(future)
 
@@ -87,6 +100,9 @@ class Connection:
 
         RabbitMQ blocks a connection only once that has published.
         """
+        self.waits_for_alarms = True
+        """If False, a request raises Blocked as soon as the connection is, and not after its timeout."""
+        self._alarm_logged = False
         self._waiters = _Waiters()
         self._channels: set[Channel] = set()
         self._driving, self._needed = threading.Lock(), threading.Event()
@@ -172,6 +188,16 @@ class Connection:
         self._lent_until = 0.0
         self._needed.set()
 
+    def heed_alarm(self, *, give_up: bool = False) -> None:
+        """For a request on a blocked connection: raise Blocked, or log once why it waits."""
+        if reason := self.blocked:
+            alarm = f"RabbitMQ at {self.host} has an alarm ({reason}), and takes no messages until it ends"
+            if give_up or not self.waits_for_alarms:
+                raise Blocked(alarm)
+            if not self._alarm_logged:
+                self._alarm_logged = True
+                log.warning("%s; waiting", alarm)
+
     def channel(self) -> "Channel":
         def start(answer: Callable[[Any], None]) -> None:
             self._raw.channel(on_open_callback=lambda raw: answer(Channel(self, raw, self._channels)))
@@ -183,7 +209,7 @@ class Connection:
         """Wait that long for a clean close. A frozen node's connection ends later, by its heartbeat."""
         self.soon(self._raw.close)
         self.end_loan()
-        self._thread.join(seconds)
+        self._thread.join(0 if self.blocked else seconds)
 
     def _run(self, opened: threading.Event) -> None:
         loop = self._raw.ioloop
@@ -217,7 +243,7 @@ class Connection:
             self._on_closed(None, error)
 
     def _on_alarm(self, _: object, frame: Any) -> None:
-        self.blocked = getattr(frame.method, "reason", None)
+        self.blocked, self._alarm_logged = getattr(frame.method, "reason", None), False
 
     def _on_closed(self, _: object, reason: BaseException) -> None:
         error = _explain(self.host, reason)
@@ -289,11 +315,22 @@ class Channel:
         self._returned = True
 
     def _on_cancelled(self, _: object) -> None:
-        self.waiters.fail(Unreachable(f"RabbitMQ at {self.connection.host} lost or deleted a queue being read"))
+        self.waiters.fail(Cancelled(f"RabbitMQ at {self.connection.host} lost or deleted a queue being read"))
 
     def _on_closed(self, _: object, reason: BaseException) -> None:
         self._siblings.discard(self)
         self.waiters.fail(_explain(self.connection.host, reason))
+
+
+def send_and_forget(address: AmqpAddress, node: int, exchange: str, routing_key: str, body: bytes) -> None:
+    """Send one message on a connection of its own, so that an alarm blocks nothing else. Nobody hears if it is lost."""
+    with contextlib.suppress(BrokerError):
+        connection = Connection.connect(address, node)
+        try:
+            raw = connection.channel().raw
+            connection.soon(lambda: raw.basic_publish(exchange, routing_key, body))
+        finally:
+            connection.close(_ALARM_CHECK_SECONDS)
 
 
 def _explain(host: str, reason: BaseException) -> BrokerError:
@@ -307,8 +344,8 @@ def _explain(host: str, reason: BaseException) -> BrokerError:
         reason = cause
     detail = str(reason) or repr(reason)
     if "ACCESS_REFUSED" in detail:
-        return BrokerError(f"RabbitMQ at {host} refused the user name or password")
-    if "NOT_ALLOWED" in detail:
+        return BrokerError(f"RabbitMQ at {host} refused the user name or password (write a % in either as %25)")
+    if "NOT_ALLOWED" in detail and "connection limit" not in detail:
         return BrokerError(f"RabbitMQ at {host} refused access: {detail}")
     if "Timeout" in type(reason).__name__:
         detail = "no answer in time"

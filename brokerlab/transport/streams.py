@@ -1,6 +1,6 @@
 """Reads a RabbitMQ stream without joining a group. Reading changes nothing."""
 
-import queue
+import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
@@ -13,7 +13,8 @@ from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Connection, Refus
 
 OFFSET_HEADER = "x-stream-offset"
 _EMPTY_AFTER_SECONDS = 0.5
-_PREFETCH = 200
+_GLANCE_SECONDS = 0.1
+_FIRST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 4, 2000, 16 * 2**20
 
 
 def end_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
@@ -49,26 +50,63 @@ def end_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
     return ends
 
 
+def first_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
+    """The offset of each stream's oldest message. Retention never empties a stream, so an empty one gives 0."""
+    firsts: dict[str, int] = {}
+
+    def note(stream: str, _: object, __: object, properties: Any, ___: object) -> None:
+        firsts[stream] = properties.headers[OFFSET_HEADER]
+
+    with ExitStack() as stack:
+        channels = [stack.enter_context(_subscribe(connection, e, "first", 1, partial(note, e))) for e in streams]
+        started = time.monotonic()
+        for stream, channel in zip(streams, channels, strict=True):
+            while stream not in firsts:
+                waited = time.monotonic() - started
+                if waited > _GLANCE_SECONDS and not channel.call("queue_declare", stream, passive=True).message_count:
+                    break
+                if waited > REQUEST_SECONDS:
+                    raise Unreachable(f"the stream {stream} did not answer")
+                time.sleep(0.005)
+    return [firsts.get(stream, 0) for stream in streams]
+
+
 def read(
     connection: Connection, stream: str, start: int | datetime, end: int
 ) -> Generator[tuple[int, Any, bytes], None, None]:
-    """Each message's offset, properties and body, up to `end`. A time may start early, by a chunk."""
-    if not end or (isinstance(start, int) and start >= end):
-        return
-    arrivals: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-    with _subscribe(connection, stream, start, _PREFETCH, lambda *message: arrivals.put(message)) as channel:
-        offset = -1
-        while offset + 1 < end:
-            try:
-                _, method, properties, body = arrivals.get(timeout=REQUEST_SECONDS if isinstance(start, int) else 2)
-            except queue.Empty:
-                if offset < 0 and not isinstance(start, int) and not channel.error:
-                    return  # the time is later than every message
-                raise channel.error or Unreachable(f"the stream {stream} stopped answering") from None
-            offset = properties.headers[OFFSET_HEADER]
-            _grant(channel, method.delivery_tag)
-            if offset < end:
-                yield offset, properties, body
+    """Each message's offset, properties and body, up to `end`. A time may start early, by a chunk.
+
+    It reads by pages of a bounded size, and holds nothing at the broker while the caller works.
+    """
+    count = _FIRST_PAGE
+    while end and not (isinstance(start, int) and start >= end):
+        if not (page := _read_page(connection, stream, start, end, count)):
+            return
+        start, size = page[-1][0] + 1, sum(len(body) for _, _, body in page)
+        count = max(1, min(_LARGEST_PAGE, 16 * len(page), _PAGE_BYTES * len(page) // (size + 1)))
+        yield from (each for each in page if each[0] < end)
+
+
+def _read_page(
+    connection: Connection, stream: str, start: int | datetime, end: int, count: int
+) -> list[tuple[int, Any, bytes]]:
+    """Up to `count` messages, and fewer if they are large. None if a time is later than every message."""
+    page: list[tuple[int, Any, bytes]] = []
+    size, complete = 0, threading.Event()
+
+    def arrive(_: object, __: object, properties: Any, body: bytes) -> None:
+        nonlocal size
+        if not complete.is_set():
+            page.append((properties.headers[OFFSET_HEADER], properties, body))
+            size += len(body)
+            if len(page) == count or size >= _PAGE_BYTES or page[-1][0] + 1 >= end:
+                complete.set()
+
+    by_time = isinstance(start, datetime)
+    with _subscribe(connection, stream, start, count, arrive) as channel:
+        if not complete.wait(2 if by_time else REQUEST_SECONDS) and not page and (channel.error or not by_time):
+            raise channel.error or Unreachable(f"the stream {stream} stopped answering")
+    return page
 
 
 def _subscribe(
@@ -87,8 +125,3 @@ def _subscribe(
             time.sleep(0.2)
         else:
             return channel
-
-
-def _grant(channel: Channel, tag: int) -> None:
-    if tag % (_PREFETCH // 2) == 0:
-        channel.connection.soon(lambda: channel.raw.basic_ack(tag, multiple=True))

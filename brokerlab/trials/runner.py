@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import shutil
 import signal
 import sys
 import tempfile
@@ -81,12 +82,14 @@ class TrialRunner:
 
     def _start(self) -> None:
         self.close()
+        self._output = self._stack.enter_context(
+            tempfile.NamedTemporaryFile("r", prefix="brokerlab-", errors="replace")  # noqa: SIM115
+        )
         self._connection, theirs = multiprocessing.Pipe()
         command = [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", "brokerlab.trials.runner_process"]
-        with closing(theirs), tempfile.NamedTemporaryFile() as file:  # once nameless, no kill can leave it behind
-            self._output = self._stack.enter_context(Path(file.name).open(errors="replace"))  # noqa: SIM115
+        with closing(theirs):
             descriptor = theirs.fileno()
-            self._child = Child([*command, str(descriptor)], Path(file.name), pass_fds=[descriptor])
+            self._child = Child([*command, str(descriptor)], Path(self._output.name), pass_fds=[descriptor])
         self._stack.callback(self._end, self._child)
         self._send((sys.path, self._load_variants))
 
@@ -129,11 +132,10 @@ class TrialRunner:
         assert self._child
         status = self._child.wait(_EXIT_SECONDS) or 0
         cause = f"died of {_signal_name(-status)}" if status < 0 else f"ended with status {status}"
-        output = self._output.read()
-        if last_words := output.partition(_FAULT_REPORT)[0].strip():
+        if last_words := self._output.read().partition(_FAULT_REPORT)[0].strip():
             cause += f": {last_words.splitlines()[-1][:300]}"
         trial.abort(run, folder, f"the trial's process {cause}; see {CRASH_LOG}")
-        (folder / CRASH_LOG).write_text(output, errors="replace")
+        shutil.copyfile(self._output.name, folder / CRASH_LOG)
         self.close()
 
 

@@ -7,21 +7,40 @@ None is acknowledged until a greater or equal one has come back from the queue, 
 import json
 import os
 import queue
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from pika import BasicProperties
 
 from brokerlab.errors import BrokerError, Unreachable
 from brokerlab.transport import streams
-from brokerlab.transport.amqp import REQUEST_SECONDS, Channel, Connection
+from brokerlab.transport.amqp import NOT_FOUND, REQUEST_SECONDS, Channel, Connection, Refused
 from brokerlab.transport.amqp_messages import PERSISTENT
 
 FORMAT = 1
 RENEW_SECONDS = 10.0
 """An owner writes its checkpoint at least this often."""
 _SILENCE_SECONDS = 0.5
+_LANDMARK_HEADER = "brokerlab-landmark"
+
+
+@dataclass(frozen=True)
+class ShardNames:
+    stream: str
+    checkpoints: str
+    redrive: str
+    shown: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    """What a shard's owner last showed to onlookers."""
+
+    offset: int
+    holding_since: float | None
 
 
 @dataclass(frozen=True, order=True)
@@ -34,31 +53,39 @@ class Checkpoint:
     note: str = ""
     nonce: str = field(default="", compare=False)
     """Lets the writer know its own message when it comes back."""
+    landmark: str = field(default="", compare=False)
+    """Names the last event read, to tell the stream from a later one of the same name. It travels as a header."""
 
     def stamped(self) -> "Checkpoint":
         return replace(self, nonce=os.urandom(8).hex())
 
     @classmethod
-    def parse(cls, body: bytes) -> "Checkpoint":
+    def parse(cls, body: bytes, headers: Mapping[str, Any] | None = None) -> "Checkpoint":
+        landmark = re.fullmatch(r"[0-9]{1,19}:\w+", str((headers or {}).get(_LANDMARK_HEADER)))
         try:
             fields = json.loads(body)
             version = fields.pop("format")
             if version == FORMAT:
-                return cls(**fields)
+                return cls(**fields, landmark=landmark[0] if landmark else "")
         except (ValueError, KeyError, TypeError, AttributeError):
             return cls()  # a stranger's message
         raise BrokerError(f"a stream checkpoint has format {version}, which needs a newer brokerlab")
 
 
 def write(channel: Channel, name: str, checkpoint: Checkpoint) -> None:
-    body = json.dumps({"format": FORMAT, **asdict(checkpoint)}).encode()
-    if not channel.publish("", name, body, BasicProperties(delivery_mode=PERSISTENT)):
-        raise BrokerError(f"the checkpoint queue {name} is gone")
+    fields = {"format": FORMAT, **asdict(checkpoint)}
+    properties = BasicProperties(delivery_mode=PERSISTENT, headers={_LANDMARK_HEADER: fields.pop("landmark")})
+    if not channel.publish("", name, json.dumps(fields).encode(), properties):
+        raise Refused(f"the checkpoint queue {name} is gone", NOT_FOUND)
 
 
-def show(channel: Channel, stream: str, shard: int, offset: int) -> None:
-    """Only a shard's owner sees its checkpoint, so it posts a copy for onlookers, without waiting for a confirm."""
-    channel.connection.soon(lambda: channel.raw.basic_publish("", stream, _copy(shard, offset), BasicProperties()))
+def show(channel: Channel, stream: str, shard: int, offset: int, holding_since: float | None) -> None:
+    """Only a shard's owner sees its checkpoint, so it posts a copy for onlookers, without waiting for a confirm.
+
+    The broker returns the copy if the stream is gone.
+    """
+    body = _copy(shard, offset, holding_since)
+    channel.connection.soon(lambda: channel.raw.basic_publish("", stream, body, BasicProperties(), mandatory=True))
 
 
 def post(channel: Channel, stream: str, shard: int, offset: int) -> None:
@@ -66,23 +93,28 @@ def post(channel: Channel, stream: str, shard: int, offset: int) -> None:
     channel.publish("", stream, _copy(shard, offset), BasicProperties(delivery_mode=PERSISTENT))
 
 
-def _copy(shard: int, offset: int) -> bytes:
-    return json.dumps({"format": FORMAT, "shard": shard, "offset": offset}).encode()
+def _copy(shard: int, offset: int, holding_since: float | None = None) -> bytes:
+    holding = {} if holding_since is None else {"holding_since": holding_since}
+    return json.dumps({"format": FORMAT, "shard": shard, "offset": offset, **holding}).encode()
 
 
-def read_shown(connection: Connection, stream: str, shards: int) -> list[int] | None:
-    """Each shard's latest copy, or None if one has none. It reads back only as far as it must."""
+def read_copies(connection: Connection, stream: str, shards: set[int]) -> dict[int, Copy]:
+    """The latest copy for each of those shards that has one. It reads back only as far as it must."""
     (end,) = streams.end_offsets(connection, [stream])
-    latest: dict[int, int] = {}
-    span = 4 * shards
-    while not latest.keys() >= set(range(shards)):
-        if not end:
-            return None
+    latest: dict[int, Copy] = {}
+    span = 4 * len(shards)
+    while end and not latest.keys() >= shards:
         start = max(0, end - span)
         copies = (json.loads(body) for _, _, body in streams.read(connection, stream, start, end))
-        latest = {copy["shard"]: copy["offset"] for copy in copies} | latest
+        latest = {each["shard"]: Copy(each["offset"], each.get("holding_since")) for each in copies} | latest
         end, span = start, 4 * span
-    return [latest[shard] for shard in range(shards)]
+    return {shard: latest[shard] for shard in sorted(shards & latest.keys())}
+
+
+def read_shown(connection: Connection, stream: str, shards: int) -> list[Copy] | None:
+    """Each shard's latest copy, or None if one has none."""
+    copies = read_copies(connection, stream, set(range(shards)))
+    return list(copies.values()) if len(copies) == shards else None
 
 
 def read_stopped(connection: Connection, name: str, members: Callable[[], int]) -> Checkpoint | None:

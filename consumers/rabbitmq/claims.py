@@ -4,18 +4,20 @@ RabbitMQ gives each queue to the member with the highest priority for it, but on
 owner holds nothing. So a newcomer also announces its priorities, and an outranked owner lets go at once.
 
 RabbitMQ 4.2 counts only the active consumer of such a queue. So that members can be counted, each also
-subscribes to the group's roll, a queue that stays empty.
+subscribes to the group's roll, a queue that stays empty. An account that may not create a queue
+cannot hear announcements. It watches the roll, and offers all its shards anew when that grows.
 """
 
 import json
 import random
+import time
 from collections import deque
 
-from pika import BasicProperties
-
 from brokerlab.consumers.contract import Member
-from brokerlab.transport.amqp import Channel, Connection
+from brokerlab.transport.addresses import AmqpAddress
+from brokerlab.transport.amqp import FORBIDDEN, Connection, Refused, send_and_forget
 
+_ROLL_CALL_SECONDS = 1.0
 _STEP = 2**16
 
 
@@ -30,28 +32,44 @@ def priorities(shards: int, member: Member | None) -> list[int]:
 
 
 class Claims:
-    def __init__(self, exchange: str, roll: str, shards: int, member: Member | None) -> None:
-        self._exchange, self._roll = exchange, roll
+    def __init__(self, address: AmqpAddress, exchange: str, roll: str, shards: int, member: Member | None) -> None:
+        self._address, self._exchange, self._roll = address, exchange, roll
         self.mine = priorities(shards, member)
         self._heard: deque[bytes] = deque()
+        self._members: int | None = None
+        """The roll's last count, kept only where announcements cannot be heard."""
+        self._count_at = 0.0
 
     def listen(self, connection: Connection) -> None:
-        channel = self.channel = connection.channel()
         self._heard.clear()
+        name, hears = f"{self._exchange}::{random.randbytes(6).hex()}", True
+        channel = connection.channel()
+        try:
+            channel.call("queue_declare", name, exclusive=True, auto_delete=True)
+            channel.call("queue_bind", name, self._exchange)
+            channel.call("basic_consume", name, lambda *message: self._heard.append(message[-1]), auto_ack=True)
+        except Refused as error:
+            if error.code != FORBIDDEN:
+                raise
+            channel, hears = connection.channel(), False
+        self.channel = channel
         channel.call("basic_consume", self._roll, lambda *_: None, auto_ack=True)
-        name = f"{self._exchange}::{random.randbytes(6).hex()}"
-        channel.call("queue_declare", name, exclusive=True, auto_delete=True)
-        channel.call("queue_bind", name, self._exchange)
-        channel.call("basic_consume", name, lambda *message: self._heard.append(message[-1]), auto_ack=True)
+        self._members = None if hears else self._count_members()
 
     def announce(self) -> None:
-        channel: Channel = self.channel
+        """Not on the member's own connection: in an alarm, RabbitMQ stops reading one that publishes, acks included."""
         body = json.dumps({"format": 1, "priorities": self.mine}).encode()
-        channel.connection.soon(lambda: channel.raw.basic_publish(self._exchange, "", body, BasicProperties()))
+        send_and_forget(self._address, self.channel.connection.node, self._exchange, "", body)
 
     def outranked(self) -> set[int]:
-        """The shards that newcomers have claimed since the last call."""
+        """The shards that newcomers have claimed, or may have, since the last call."""
+        if self.channel.error:
+            raise self.channel.error
         shards: set[int] = set()
+        if self._members is not None and time.monotonic() > self._count_at:
+            before, self._members = self._members, self._count_members()
+            if self._members > before:
+                shards.update(range(len(self.mine)))
         while self._heard:
             try:
                 pairs = enumerate(zip(json.loads(self._heard.popleft())["priorities"], self.mine, strict=True))
@@ -59,3 +77,8 @@ class Claims:
             except (ValueError, KeyError, TypeError):  # a stranger's message; the broker still hands over
                 continue
         return shards
+
+    def _count_members(self) -> int:
+        self._count_at = time.monotonic() + _ROLL_CALL_SECONDS
+        count: int = self.channel.call("queue_declare", self._roll, passive=True).consumer_count
+        return count or self._members or 1  # a busy quorum queue answers 0

@@ -1,13 +1,23 @@
 """How an AMQP dead letter holds its cause and origin. RabbitMQ's own `x-death` is read too."""
 
+import base64
 from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from pika.data import decode_table, encode_table
 
 from brokerlab.consumers.contract import Delivery, Failure
 from brokerlab.consumers.dead_letters import FORMAT, OURS, DeadLetter, Origin, header_number, original_headers
 from brokerlab.transport.record import Record, text
 
+_PACKED_HEADER = OURS + "headers"
+"""A stream drops a header that is a table or an array, and fails on a decimal. This holds those, in base64."""
+
 
 def amqp_letter(delivery: Delivery, failure: Failure, topic: str, group: str) -> Record:
+    original = original_headers(delivery.headers)
+    packed = {name: value for name, value in original if isinstance(value, dict | list | Decimal)}
     cause = {
         "format": FORMAT,
         "topic": topic,
@@ -19,13 +29,16 @@ def amqp_letter(delivery: Delivery, failure: Failure, topic: str, group: str) ->
         "error-message": failure.message,
         "error-trace": failure.trace,
     }
-    headers = original_headers(delivery.headers) + [(OURS + n, v) for n, v in cause.items() if v is not None]
+    headers = [(name, value) for name, value in original if name not in packed]
+    headers += [(OURS + name, value) for name, value in cause.items() if value is not None]
+    if packed:
+        headers.append((_PACKED_HEADER, _pack(packed)))
     return Record(delivery.id, delivery.key, delivery.body, headers, None, delivery.properties)
 
 
 def read_amqp_letter(position: str, record: Record, topic: str, group: str) -> DeadLetter:
     found = dict(record.headers)
-    original = replace(record, headers=original_headers(record.headers))
+    original = replace(record, headers=original_headers(record.headers) + _unpack(found.get(_PACKED_HEADER)))
     if OURS + "format" in found:
         origin = Origin(topic, header_number(found.get(OURS + "shard")), header_number(found.get(OURS + "offset")))
         kind, message, trace = (text(found.get(f"{OURS}error-{n}", "")) for n in ("type", "message", "trace"))
@@ -39,3 +52,16 @@ def read_amqp_letter(position: str, record: Record, topic: str, group: str) -> D
     shard = header_number(queue.split(":")[3]) if queue.count(":") >= 3 else 0
     message = f"dead-lettered by RabbitMQ from {queue}" if queue else ""
     return DeadLetter(position, original, Origin(topic, shard, None), group, None, reason, message, "")
+
+
+def _pack(table: dict[str, Any]) -> str:
+    pieces: list[bytes] = []
+    encode_table(pieces, table)
+    return base64.b64encode(b"".join(pieces)).decode()
+
+
+def _unpack(packed: Any) -> list[tuple[Any, Any]]:
+    try:
+        return list(decode_table(base64.b64decode(packed), 0)[0].items()) if packed else []
+    except Exception:  # another program's header of that name must not hide the group's letters
+        return []

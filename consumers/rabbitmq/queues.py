@@ -1,51 +1,106 @@
 """A consumer of RabbitMQ queues: competing on one, or owning some of a set of single-active ones."""
 
+import logging
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from brokerlab.consumers.contract import Delivery, Settlement
+from brokerlab.consumers.contract import READ_AHEAD_BYTES, Delivery, Settlement
 from brokerlab.consumers.rabbitmq.claims import Claims
+from brokerlab.consumers.rabbitmq.pace import Pace
 from brokerlab.consumers.rabbitmq.source import AmqpSource
-from brokerlab.consumers.rabbitmq.subscription import Subscription
+from brokerlab.consumers.rabbitmq.subscription import FIRST_PREFETCH, Subscription
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Connection
 
 QUICK_PREFETCH = 2000
 _QUICK_RATE, _SLOW_RATE, _GAUGE_SECONDS = 2000, 500, 0.02
+WORN_RETURNS, _NEAR_LIMIT_RETURNS = 100, 900
+_WORN_SECONDS = 30.0
+"""How long other shards wait for worn events of which none is being settled."""
+
+log = logging.getLogger("brokerlab")
 
 
 class QueueSource(AmqpSource):
     """With `claims` the queues are single-active, and all members must use one prefetch: a quorum queue
     puts returned events behind those returned earlier, so a member that took only part would reorder them.
+
+    Each restart counts against the delivery limit of every event that was read ahead. So a queue whose events are worn
+    by many returns is worked off before the next is read, which spares the events of the others.
     """
 
     def __init__(
-        self, address: AmqpAddress, queues: Sequence[str], prefetch: int, claims: Claims | None, *, automatic: bool
+        self,
+        address: AmqpAddress,
+        repair: Callable[[], None],
+        queues: Sequence[str],
+        prefetch: int,
+        claims: Claims | None = None,
+        *,
+        automatic: bool = False,
     ) -> None:
-        super().__init__(address, automatic=automatic)
+        super().__init__(address, repair, automatic=automatic)
         self._queues, self._prefetch, self._claims = queues, prefetch, claims
+        self._unattached: deque[int] = deque()
+        self._worn: set[Delivery] = set()
+        self._worn_until = 0.0
+        self._warned = False
 
     def shards(self) -> None:
         return None
+
+    def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
+        super().settle(deliveries, settlement)
+        if self._worn and not self._worn.isdisjoint(deliveries):
+            self._worn.difference_update(deliveries)
+            self._worn_until = time.monotonic() + _WORN_SECONDS
 
     def _join(self) -> None:
         assert self._connection
         if self._claims:
             self._claims.listen(self._connection)
-        for shard in range(len(self._queues)):
-            self._attach(shard)
+        self._unattached = deque(range(len(self._queues)))
+        self._attach_more()
+
+    def _attach_more(self) -> None:
+        self._worn.clear()
+        while self._unattached:
+            subscription = self._attach(self._unattached.popleft())
+            if self._unattached:
+                subscription.channel.barrier()
+                if (first := subscription.mailbox.peek()) and first.returns >= WORN_RETURNS:
+                    self._worn, self._worn_until = {first}, time.monotonic() + _WORN_SECONDS
+                    return
         if self._claims:
             self._claims.announce()
 
-    def _attach(self, shard: int) -> None:
-        arguments = {"priority": self._claims.mine[shard]} if self._claims else {}
-        self._subscribe(self._queues[shard], shard, self._prefetch, **arguments)
+    def _attach(self, shard: int) -> Subscription:
+        priority = self._claims.mine[shard] if self._claims else None
+        byte_limit = READ_AHEAD_BYTES // len(self._queues)
+        return self._subscribe(self._queues[shard], shard, self._prefetch, byte_limit, priority)
+
+    def _sift(self, subscription: Subscription, arrivals: list[Delivery]) -> list[Delivery]:
+        if self._unattached:
+            self._worn.update(each for each in arrivals if each.returns >= WORN_RETURNS)
+        if arrivals[0].returns >= _NEAR_LIMIT_RETURNS and not self._warned:
+            self._warned = True
+            log.warning(
+                "events have gone back to the queue %s %d times; if it has a delivery limit, as of 1000, "
+                "they become dead letters there",
+                subscription.queue,
+                arrivals[0].returns,
+            )
+        return arrivals
 
     def _tend(self) -> None:
+        if self._unattached and (not self._worn or time.monotonic() > self._worn_until):
+            self._attach_more()
         if self._claims and (lost := self._claims.outranked()):
             held = {each for each in self._subscriptions if each.shard in lost and len(each)}
             self._listener.release(held)
             for subscription in held:
+                self._worn = {each for each in self._worn if each.feed is not subscription}
                 self._unsubscribe(subscription)
                 self._attach(subscription.shard)
 
@@ -54,31 +109,70 @@ class QueueSource(AmqpSource):
             return not any(channel.call("queue_declare", q, passive=True).message_count for q in self._queues)
 
 
-class AdaptivePrefetchSource(QueueSource):
-    """Competes on one queue. A small prefetch shares slow work fairly, and would starve a quick handler.
+class SharedQueueSource(QueueSource):
+    """Competes with the other members on one queue."""
 
-    So the prefetch rises while the handler is quick, and falls again when it is slow.
+    def look_ahead(self) -> None:
+        for subscription in self._subscriptions:
+            subscription.get_one()
+
+
+class AdaptivePrefetchSource(SharedQueueSource):
+    """A small prefetch shares slow work fairly, and would starve a quick handler.
+
+    So the prefetch rises while the handler is quick, and falls again when it is slow or the events are large.
+    With a `pace`, events that would wait too long for the handler are handed back. A quorum queue needs none, as it
+    is made with a long `consumer_timeout`.
     """
 
-    def __init__(self, address: AmqpAddress, queue: str, prefetch: int) -> None:
-        super().__init__(address, [queue], prefetch, None, automatic=False)
+    def __init__(
+        self, address: AmqpAddress, repair: Callable[[], None], queue: str, prefetch: int, pace: Pace | None
+    ) -> None:
+        super().__init__(address, repair, [queue], FIRST_PREFETCH)
+        self._usual, self._pace = prefetch, pace
         self._rate, self._settled, self._gauged_at = 0.0, 0, time.monotonic()
+        self._quick = False
 
     def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
         super().settle(deliveries, settlement)
         self._settled += len(deliveries)
+        if self._pace:
+            self._pace.settled += len(deliveries)
 
     def commit(self, *, wait: bool) -> None:
         if (seconds := time.monotonic() - self._gauged_at) > _GAUGE_SECONDS:
             self._rate, self._settled, self._gauged_at = self._settled / seconds, 0, self._gauged_at + seconds
-        if wait or not any(self._rising(each) for each in self._subscriptions):  # acks wait until it is saturated
+            self._quick = self._rate >= _SLOW_RATE if self._quick else self._rate > _QUICK_RATE
+        if wait or not any(self._holds_acks(each) for each in self._subscriptions):
             super().commit(wait=wait)
 
-    def _rising(self, subscription: Subscription) -> bool:
-        return self._rate > _QUICK_RATE and subscription.prefetch < QUICK_PREFETCH and subscription.may_change
+    def _holds_acks(self, subscription: Subscription) -> bool:
+        """The prefetch can rise only when it is used up, so acks wait for that. At a low rate, only for a moment."""
+        rising = self._wanted(subscription) > subscription.prefetch and subscription.may_change
+        return rising and (self._rate > _QUICK_RATE or not subscription.overdue)
+
+    def _wanted(self, subscription: Subscription) -> int:
+        """A prefetch that follows sizes or the pace changes only by a factor of two, as each change has a cost."""
+        usual, present = max(self._usual, QUICK_PREFETCH if self._quick else 0), subscription.prefetch
+        bound = min(subscription.fitting(), (self._pace and self._pace.limit) or usual)
+        if bound >= usual:
+            return usual
+        return present if present / 2 < bound < 2 * present else bound
+
+    def _sift(self, subscription: Subscription, arrivals: list[Delivery]) -> list[Delivery]:
+        self._adapt(subscription)
+        return super()._sift(subscription, arrivals)
+
+    def _adapt(self, subscription: Subscription) -> None:
+        wanted = self._wanted(subscription)
+        if wanted != subscription.prefetch and subscription.saturated and subscription.may_change:
+            subscription.change_prefetch(wanted)
 
     def _tend(self) -> None:
-        for each in self._subscriptions:
-            falling = self._rate < _SLOW_RATE and each.prefetch > self._prefetch and each.may_change
-            if (falling or self._rising(each)) and each.saturated:
-                each.change_prefetch(self._prefetch if falling else QUICK_PREFETCH)
+        (subscription,) = self._subscriptions
+        if self._pace and self._pace.holds_too_many(len(subscription), subscription.oldest, time.monotonic()):
+            self._listener.release({subscription})
+            self._attach(0)  # first: an auto-delete queue would go with its last consumer
+            self._unsubscribe(subscription)
+        else:
+            self._adapt(subscription)

@@ -1,31 +1,38 @@
 """What the RabbitMQ sources share: a connection that comes back, and the mail that it brings."""
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from brokerlab.consumers.contract import Delivery, Settlement, SourceListener, by_feed
+from brokerlab.consumers.rabbitmq.mailbox import Mailbox
 from brokerlab.consumers.rabbitmq.subscription import Subscription
-from brokerlab.errors import BrokerError
+from brokerlab.errors import BrokerError, Unreachable
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import Connection
+from brokerlab.transport.amqp import FORBIDDEN, NOT_FOUND, Blocked, Cancelled, Connection, Refused
+
+REFUSED_SECONDS = 5.0
+"""A refusal that lasts this long ends the consumer. A shorter one may be an operator at work."""
 
 log = logging.getLogger("brokerlab")
 
 
 class AmqpSource(ABC):
+    """It waits out a lost node or an alarm, calls `repair` when a queue may be gone, and raises a lasting refusal."""
+
     can_requeue = True
     max_hold_seconds: float | None = None
 
-    def __init__(self, address: AmqpAddress, *, automatic: bool = False) -> None:
-        self._address, self._automatic = address, automatic
+    def __init__(self, address: AmqpAddress, repair: Callable[[], None], *, automatic: bool = False) -> None:
+        self._address, self._repair, self._automatic = address, repair, automatic
         self._connection: Connection | None = None
         self._node = 0
         self._subscriptions: set[Subscription] = set()
-        self._stirred = False
+        self._stirred = self._needs_repair = self._in_alarm = False
         self._trouble = ""
+        self._refused_since = self._refused_at = -math.inf
 
     @abstractmethod
     def _join(self) -> None:
@@ -42,22 +49,27 @@ class AmqpSource(ABC):
     @abstractmethod
     def _drained(self, connection: Connection) -> bool: ...
 
-    def set_holding(self, since: float | None) -> None:
-        self._holding_since = since
+    def set_holding(self, since: float | None) -> None:  # noqa: B027
+        """A queue has no place to show it."""
+
+    def look_ahead(self) -> None:  # noqa: B027
+        """Fetch one event beyond the prefetch, for a later `poll`. Only a shared queue allows that."""
 
     def open(self, listener: SourceListener) -> None:
         self._listener = listener
         try:
             self._connect()
         except BrokerError as error:  # the broker answered a moment ago, when the group was made
-            self._give_up_connection(error)
+            self._recover_from(error)
 
     def poll(self, timeout: float) -> list[Delivery]:
         try:
+            if self._in_alarm and not self._outlast_alarm(timeout):
+                return []
             if self._connection is None:
                 self._connect()
             assert self._connection
-            self._connection.drive(timeout, lambda: not self._stirred and not any(e.mail for e in self._subscriptions))
+            self._connection.drive(timeout, self._idle)
             self._stirred = False
             for subscription in self._subscriptions:
                 if subscription.channel.error:
@@ -68,8 +80,7 @@ class AmqpSource(ABC):
                 if arrivals := subscription.collect():
                     deliveries += self._sift(subscription, arrivals)
         except BrokerError as error:
-            self._give_up_connection(error)
-            time.sleep(0.2)
+            self._recover_from(error)
             return []
         return deliveries
 
@@ -92,8 +103,9 @@ class AmqpSource(ABC):
         try:
             return (
                 self._connection is not None
+                and not self._in_alarm
                 and self._drained(self._connection)
-                and not any(each.mail for each in self._subscriptions)
+                and not any(len(each.mailbox) for each in self._subscriptions)
             )
         except BrokerError:
             return False
@@ -110,10 +122,17 @@ class AmqpSource(ABC):
         if self._connection:
             self._connection.close()
 
-    def _subscribe(self, queue: str, shard: int, prefetch: int, **arguments: Any) -> Subscription:
+    def _idle(self) -> bool:
+        return not self._stirred and not any(each.mailbox.has_mail for each in self._subscriptions)
+
+    def _subscribe(
+        self, queue: str, shard: int, prefetch: int, byte_limit: int, priority: int | None = None
+    ) -> Subscription:
         assert self._connection
-        named = {f"x-{name.replace('_', '-')}": value for name, value in arguments.items()}
-        subscription = Subscription(self._connection, queue, shard, prefetch, named, automatic=self._automatic)
+        arguments = {} if priority is None else {"x-priority": priority}
+        subscription = Subscription(
+            self._connection, queue, shard, prefetch, arguments, Mailbox(byte_limit), automatic=self._automatic
+        )
         self._subscriptions.add(subscription)
         return subscription
 
@@ -122,19 +141,54 @@ class AmqpSource(ABC):
         subscription.close()
 
     def _connect(self) -> None:
+        if self._needs_repair:  # before subscribing: each failed try would count as a delivery on the other shards
+            self._repair()
+            self._needs_repair = False
         self._connection = Connection.connect(self._address, self._node)
+        self._connection.waits_for_alarms = False
         self._node = self._connection.node + 1
         self._join()
         self._trouble = ""
 
-    def _give_up_connection(self, error: BrokerError) -> None:
+    def _recover_from(self, error: BrokerError) -> None:
+        if isinstance(error, Blocked) and self._connection:
+            log.warning("%s; the consumer cannot store its position, so it waits", error)
+            self._in_alarm = True
+            self._listener.release(self._subscriptions)
+            return
+        self._give_up_connection()
+        code = error.code if isinstance(error, Refused) else None
+        self._needs_repair |= isinstance(error, Cancelled) or code == NOT_FOUND
+        refused = not isinstance(error, Unreachable) and code in (None, FORBIDDEN)
+        if refused:
+            now = time.monotonic()
+            if now - self._refused_at > REFUSED_SECONDS:
+                self._refused_since = now
+            if now - self._refused_since > REFUSED_SECONDS:
+                raise error
+            self._refused_at = now
         if self._trouble != str(error):
             log.warning("%s; connecting again", error)
         self._trouble = str(error)
+        time.sleep(REFUSED_SECONDS / 5 if refused else 0.2)
+
+    def _outlast_alarm(self, timeout: float) -> bool:
+        """True once it is over. Requests were cut short by it, so the source commits and then joins afresh."""
+        assert self._connection
+        if self._connection.blocked and not self._connection.error:
+            time.sleep(timeout)
+            return False
+        self._in_alarm = False
+        self.commit(wait=True)
+        self._give_up_connection()
+        return True
+
+    def _give_up_connection(self) -> None:
         self._listener.release(self._subscriptions)
         for subscription in self._subscriptions:
             subscription.closed = True
             subscription.acknowledge()
+            subscription.mailbox.close()
         self._subscriptions = set()
         if self._connection:
             self._connection.close()

@@ -2,20 +2,21 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
-from brokerlab.consumers.contract import Delivery, Settlement, by_feed
+from brokerlab.consumers.contract import READ_AHEAD_BYTES, Delivery, Settlement, by_feed
 from brokerlab.consumers.core.offsets import OffsetTracker
-from brokerlab.consumers.rabbitmq import checkpoints
-from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint
+from brokerlab.consumers.rabbitmq import checkpoints, resuming
+from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint, ShardNames
 from brokerlab.consumers.rabbitmq.claims import Claims
 from brokerlab.consumers.rabbitmq.source import AmqpSource
+from brokerlab.consumers.rabbitmq.stream_reader import StreamReader
 from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import AmqpAddress
-from brokerlab.transport.amqp import Connection
-from brokerlab.transport.streams import OFFSET_HEADER, end_offsets
+from brokerlab.transport.amqp import NOT_FOUND, Connection, Refused
+from brokerlab.transport.streams import OFFSET_HEADER, end_offsets, first_offsets
 
 COMMIT_SECONDS = 0.2
 _ECHO_SECONDS = 5.0
@@ -25,14 +26,6 @@ _REDRIVE_PREFETCH = 100
 log = logging.getLogger("brokerlab")
 
 
-@dataclass(frozen=True)
-class ShardNames:
-    stream: str
-    checkpoints: str
-    redrive: str
-    shown: str
-
-
 @dataclass
 class _Shard:
     number: int
@@ -40,21 +33,39 @@ class _Shard:
     best: Checkpoint = field(default_factory=Checkpoint)
     held: list[int] = field(default_factory=list)
     awaited: str | None = None
-    written_at: float = 0.0
+    written_at: float = field(default_factory=time.monotonic)
     progress: OffsetTracker | None = None
     """Set while this member owns the shard."""
+    reader: StreamReader | None = None
     readers: list[Subscription] = field(default_factory=list)
+    """That reader, and the one of the redriven events."""
+    expected: int | None = None
+    """The offset that should come next. None for a group that has no position, and starts wherever the stream does."""
 
 
 class StreamSource(AmqpSource):
     can_requeue = False
 
     def __init__(
-        self, address: AmqpAddress, topic: str, names: Sequence[ShardNames], prefetch: int, claims: Claims
+        self,
+        address: AmqpAddress,
+        repair: Callable[[], None],
+        topic: str,
+        names: Sequence[ShardNames],
+        prefetch: int,
+        claims: Claims,
     ) -> None:
-        super().__init__(address)
+        super().__init__(address, repair)
         self._topic, self._names, self._prefetch, self._claims = topic, names, prefetch, claims
+        self._byte_limit = READ_AHEAD_BYTES // len(names)
         self._shards: dict[int, _Shard] = {}
+        self._holding_since: float | None = None
+        self._copy_returned = False
+
+    def set_holding(self, since: float | None) -> None:
+        self._holding_since = since
+        for number in self.shards():
+            self._show(self._shards[number])
 
     def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
         super().settle(deliveries, settlement)  # on a stream this only makes room for more
@@ -86,33 +97,55 @@ class StreamSource(AmqpSource):
         assert self._connection
         self._shards = {}
         self._claims.listen(self._connection)
-        for number, names in enumerate(self._names):
+        self._copy_returned, channel = False, self._claims.channel
+        self._connection.soon(lambda: channel.raw.add_on_return_callback(self._on_copy_returned))
+        for number in range(len(self._names)):
             self._stand_by(number)
-            # Without a message in the queue, nobody would learn that they own the shard.
-            checkpoints.write(self._shards[number].tokens.channel, names.checkpoints, Checkpoint())
+            self._knock(self._shards[number])
         self._claims.announce()
 
+    def _on_copy_returned(self, *_: object) -> None:
+        self._copy_returned = True
+
     def _stand_by(self, number: int) -> None:
-        name = self._names[number].checkpoints
-        self._shards[number] = _Shard(number, self._subscribe(name, number, 0, priority=self._claims.mine[number]))
+        name, priority = self._names[number].checkpoints, self._claims.mine[number]
+        self._shards[number] = _Shard(number, self._subscribe(name, number, 0, self._byte_limit, priority))
+
+    def _knock(self, shard: _Shard) -> None:
+        """Write a blank checkpoint. Without a message in the queue, nobody would learn that they own the shard."""
+        checkpoints.write(shard.tokens.channel, self._names[shard.number].checkpoints, Checkpoint())
+        shard.written_at = time.monotonic()
 
     def _sift(self, subscription: Subscription, arrivals: list[Delivery]) -> list[Delivery]:
         shard = self._shards[subscription.shard]
         if subscription is shard.tokens:
             for each in arrivals:
-                self._take_token(shard, each.token, Checkpoint.parse(each.body or b""))
+                self._take_token(shard, each.token, Checkpoint.parse(each.body or b"", each.properties.headers))
             return []
-        deliveries, progress = [], shard.progress if subscription is shard.readers[0] else None
+        deliveries, progress = [], shard.progress if subscription is shard.reader else None
         for delivery in arrivals:
             delivery.returns = 0
             if progress is not None:
                 delivery.offset = offset = delivery.properties.headers[OFFSET_HEADER]
+                if offset != shard.expected:
+                    self._report_gap(shard, progress, offset)
+                shard.expected = offset + 1
                 delivery.id = delivery.id or f"{self._topic}:{shard.number}:{offset}"
                 if not progress.deliver(offset):
                     subscription.settle([delivery.token], "done")
                     continue
             deliveries.append(delivery)
         return deliveries
+
+    def _report_gap(self, shard: _Shard, progress: OffsetTracker, offset: int) -> None:
+        """Only a gap before the stream's first offset is retention. Native clients' bookmarks use offsets up too."""
+        assert self._connection
+        if shard.expected is not None and offset > shard.expected:
+            first = offset
+            if shard.reader is not None and shard.expected != shard.reader.started_at:
+                (first,) = first_offsets(self._connection, [self._names[shard.number].stream])
+            if count := progress.unfinished(shard.expected, max(shard.expected, min(first, offset))):
+                self._listener.skipped(shard.number, count)
 
     def _take_token(self, shard: _Shard, tag: int, token: Checkpoint) -> None:
         shard.best = max(shard.best, token)
@@ -128,24 +161,33 @@ class StreamSource(AmqpSource):
         shard.held.append(tag)
 
     def _own(self, shard: _Shard) -> None:
-        names, number = self._names[shard.number], shard.number
-        checkpoints.show(self._claims.channel, names.shown, number, shard.best.offset)
-        shard.progress = OffsetTracker(shard.best.offset, shard.best.note)
-        shard.readers = [
-            self._subscribe(names.stream, number, self._prefetch, stream_offset=shard.best.offset),
-            self._subscribe(names.redrive, number, _REDRIVE_PREFETCH, priority=0),
-        ]
+        assert self._connection
+        names, number, found = self._names[shard.number], shard.number, shard.best
+        shard.best = start = resuming.resume_point(self._connection, names, number, found)
+        shard.expected = None if start == Checkpoint() else start.offset
+        shard.progress = OffsetTracker(start.offset, start.note)
+        if start == found:
+            self._show(shard)
+        else:
+            self._write(shard, start)
+        shard.reader = StreamReader(
+            self._connection, names.stream, number, start.offset, self._prefetch, self._byte_limit
+        )
+        self._subscriptions.add(shard.reader)
+        shard.readers = [shard.reader, self._subscribe(names.redrive, number, _REDRIVE_PREFETCH, self._byte_limit, 0)]
+
+    def _show(self, shard: _Shard) -> None:
+        shown = self._names[shard.number].shown
+        checkpoints.show(self._claims.channel, shown, shard.number, shard.best.offset, self._holding_since)
 
     def _write(self, shard: _Shard, checkpoint: Checkpoint) -> None:
         stamped = checkpoint.stamped()
+        if shard.reader is not None and shard.reader.last:
+            stamped = replace(stamped, landmark=resuming.landmark(shard.reader.last))
         checkpoints.write(shard.tokens.channel, self._names[shard.number].checkpoints, stamped)
+        shard.best, shard.awaited, shard.written_at = max(shard.best, stamped), stamped.nonce, time.monotonic()
         if shard.progress is not None:  # until then, a greater checkpoint may be on its way
-            checkpoints.show(self._claims.channel, self._names[shard.number].shown, shard.number, stamped.offset)
-        shard.best, shard.awaited, shard.written_at = (
-            max(shard.best, stamped),
-            stamped.nonce,
-            time.monotonic(),
-        )
+            self._show(shard)
 
     def _news(self, shard: _Shard) -> Checkpoint | None:
         """The position, if it differs from the last one stored."""
@@ -164,17 +206,21 @@ class StreamSource(AmqpSource):
             log.warning("%s; events may repeat", error)
 
     def _tend(self) -> None:
+        if self._copy_returned:
+            raise Refused(f"the stream {self._names[0].shown} is gone", NOT_FOUND)
         leaving = {number for number in self._claims.outranked() if self._shards[number].held}
         for number, shard in self._shards.items():
             age = time.monotonic() - shard.written_at
             if shard.awaited:
-                if age > _ECHO_SECONDS and not shard.tokens.mail:
+                if age > _ECHO_SECONDS and not shard.tokens.mailbox.has_mail:
                     leaving.add(number)
             elif shard.progress is not None and age > COMMIT_SECONDS and number not in leaving:
                 if news := self._news(shard):
                     self._write(shard, news)
                 elif age > checkpoints.RENEW_SECONDS:
                     self._write(shard, shard.best)
+            elif shard.progress is None and age > checkpoints.RENEW_SECONDS:  # a TTL may have emptied the queue
+                self._knock(shard)
         if leaving:
             self._listener.release({reader for number in leaving for reader in self._shards[number].readers})
         for number in leaving:
@@ -196,6 +242,6 @@ class StreamSource(AmqpSource):
         if len(positions) < len(self._names):
             if (shown := checkpoints.read_shown(connection, self._names[0].shown, len(self._names))) is None:
                 return False
-            positions = dict(enumerate(shown)) | positions
+            positions = {number: copy.offset for number, copy in enumerate(shown)} | positions
         ends = end_offsets(connection, [each.stream for each in self._names])
         return all(positions[number] >= end for number, end in enumerate(ends))

@@ -1,16 +1,20 @@
 """One AMQP consumer on a channel of its own, with its acknowledgements batched."""
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 from brokerlab.consumers.contract import Delivery, Settlement
+from brokerlab.consumers.rabbitmq.mailbox import Mailbox
 from brokerlab.errors import BrokerError
 from brokerlab.transport.amqp import Connection
 from brokerlab.transport.amqp_messages import unpack
 
+FIRST_PREFETCH = 4
+"""Where the prefetch can change, it starts at this until the size of the events is known."""
 _GATHER_SECONDS = 0.025
 
 
@@ -22,15 +26,18 @@ class Subscription:
         shard: int,
         prefetch: int,
         arguments: dict[str, Any],
+        mailbox: Mailbox,
         *,
-        automatic: bool,
+        automatic: bool = False,
     ) -> None:
         self.queue, self.shard, self.prefetch, self._automatic = queue, shard, prefetch, automatic
         self.closed = False
-        self.mail: list[Delivery] = []
+        self.mailbox = mailbox
+        self.mean_size: float | None = None
+        """Of the latest events, in bytes."""
         self._changed_at, self._ack_at = 0, 0.0
         self._arguments = arguments
-        self._open: set[int] = set()
+        self._open: dict[int, int] = {}  # the size of each unsettled delivery, by its tag
         self._done: list[int] = []
         self._requeue: list[int] = []
         self._single_active = "x-priority" in arguments
@@ -40,6 +47,15 @@ class Subscription:
     def __len__(self) -> int:
         """How many deliveries are unsettled."""
         return len(self._open)
+
+    @property
+    def oldest(self) -> int | None:
+        """The tag of the unsettled delivery that came first."""
+        return next(iter(self._open), None)
+
+    def fitting(self, taken: int = 0) -> int:
+        """How many events of the present size fit beside `taken` bytes, with a margin for some that are larger."""
+        return math.ceil((0.75 * self.mailbox.limit - taken) / max(1.0, self.mean_size or 0))
 
     @property
     def saturated(self) -> bool:
@@ -57,28 +73,42 @@ class Subscription:
         self._consume()  # first: an auto-delete queue would go with its last consumer
         self.channel.call("basic_cancel", old)
 
+    def get_one(self) -> None:
+        """Ask for one event beside the prefetch, unless the bytes held are at their limit."""
+        if not self.mailbox.full:
+            self.channel.connection.soon(lambda: self.channel.raw.basic_get(self.queue, self._arrive))
+            with contextlib.suppress(BrokerError):  # the next poll finds the channel's error
+                self.channel.barrier()
+
     def collect(self) -> list[Delivery]:
-        deliveries = self.mail[:]
-        del self.mail[: len(deliveries)]
-        self._open.update([each.token for each in deliveries])
+        if deliveries := self.mailbox.take():
+            sizes = {each.token: len(each.body or b"") for each in deliveries}
+            self._open.update(sizes)
+            remembered = 0 if self.mean_size is None else 16
+            self.mean_size = (sum(sizes.values()) + remembered * (self.mean_size or 0)) / (len(sizes) + remembered)
         return deliveries
 
     def settle(self, tags: Sequence[int], settlement: Settlement) -> None:
-        self._open.difference_update(tags)
+        pop = self._open.pop
+        self.mailbox.free(sum([pop(tag, 0) for tag in tags]))
         if not self._automatic:
             (self._done if settlement == "done" else self._requeue).extend(tags)
 
     @property
     def due(self) -> bool:
         """Each ack is a write to a quorum queue's log, so they gather for a moment while the prefetch has room."""
-        return bool(self._requeue) or len(self._done) >= min(100, self.prefetch / 4) or time.monotonic() >= self._ack_at
+        return bool(self._requeue) or len(self._done) >= min(100, self.prefetch / 4) or self.overdue
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() >= self._ack_at
 
     def acknowledge(self) -> None:
         """Send the settlements: one frame for the unbroken run, and one each for those beyond it."""
         if not self._done and not self._requeue:
             return
         self._ack_at = time.monotonic() + _GATHER_SECONDS
-        oldest = min(self._open, default=float("inf"))
+        oldest = self.oldest or math.inf
         done, requeue, self._done, self._requeue = self._done, self._requeue, [], []
         raw = self.channel.raw
 
@@ -109,19 +139,17 @@ class Subscription:
                 tag = self.channel.call("basic_consume", self.queue, lambda *_: None, arguments=spare).consumer_tag
             self.channel.call("basic_cancel", tag)
         self.channel.close()
+        self.mailbox.close()
+
+    def _arrive(self, _: object, method: Any, properties: Any, body: bytes) -> None:
+        identity, key, content, headers = unpack(properties, body)
+        returns = headers.get("x-delivery-count", 0)
+        returns = returns if isinstance(returns, int) else 0
+        tag = method.delivery_tag
+        delivery = Delivery(identity, key, content, headers.items(), self.shard, properties, None, self, tag, returns)
+        self.mailbox.put(delivery, len(body))
 
     def _consume(self) -> None:
-        mail = self.mail
-
-        def arrive(_: object, method: Any, properties: Any, body: bytes) -> None:
-            identity, key, content, headers = unpack(properties, body)
-            returns = headers.get("x-delivery-count", 0)
-            returns = returns if isinstance(returns, int) else 0
-            tag = method.delivery_tag
-            mail.append(
-                Delivery(identity, key, content, headers.items(), self.shard, properties, None, self, tag, returns)
-            )
-
         self.channel.call("basic_qos", prefetch_count=self.prefetch)
         options = {"auto_ack": self._automatic, "arguments": self._arguments}
-        self._tag = self.channel.call("basic_consume", self.queue, arrive, **options).consumer_tag
+        self._tag = self.channel.call("basic_consume", self.queue, self._arrive, **options).consumer_tag

@@ -1,19 +1,23 @@
 """The lanes `rabbitmq-classic`, `rabbitmq-quorum` and `rabbitmq-keyed`: each group has queues of its own."""
 
 import hashlib
+import logging
 import queue
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pika import BasicProperties
 
 from brokerlab.consumers.contract import CrashCounter, Delivery, Source
-from brokerlab.consumers.rabbitmq.queues import AdaptivePrefetchSource, QueueSource
+from brokerlab.consumers.rabbitmq.pace import Pace
+from brokerlab.consumers.rabbitmq.queues import AdaptivePrefetchSource, QueueSource, SharedQueueSource
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.contract import ShardView, SourceOptions
-from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
-from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, RabbitLane
+from brokerlab.lanes.rabbitmq.admin import RabbitAdmin, if_permitted
+from brokerlab.lanes.rabbitmq.lane import QUORUM, SAFE_DEAD_LETTERING, SINGLE_ACTIVE, RabbitLane
 from brokerlab.lanes.start import Start
 from brokerlab.transport.amqp import REQUEST_SECONDS
 from brokerlab.transport.amqp_messages import PERSISTENT, record_of
@@ -21,10 +25,15 @@ from brokerlab.transport.record import Record
 
 KEYED_PREFETCH = 500
 MAX_PREFETCH = 2**16 - 1
+DELIVERY_LIMIT = 2**31 - 1
+"""Never reached. Every restart counts against a limit, and with none at all a requeued event goes to the back."""
+
+log = logging.getLogger("brokerlab")
 
 
 class ClassicLane(RabbitLane):
     kind = "classic"
+    has_quorum_queues = False
 
     def queue(self, group: str, shard: int) -> str:
         return self.name(group, shard) if self.sharded else self.name(group)
@@ -45,22 +54,26 @@ class ClassicLane(RabbitLane):
         return (self.queue(group, shard) for group in groups for shard in range(shards))
 
     def create_group(self, group: str, start: Start) -> bool:
-        self._create_dead_letters(group)
-        arguments = self.setup.storage_over(self._arguments(group))
-        shards = range(self.shard_count())
-        made = [self.admin.ensure_queue(self.queue(group, n), arguments, self.exchange(n)) for n in shards]
+        changed = self._create_common(group)
+        queues = list(self._queues([group], self.shard_count()))
+        made = [self._ensure_store(name, self._arguments(group)) for name in queues]
+        self._save_queues(group, changed=changed or any(made))  # first: once a queue is bound, sends are confirmed
+        for shard, (name, new) in enumerate(zip(queues, made, strict=True)):
+            self.admin.bind(name, self.exchange(shard), new=new)
         return all(made)
 
     def rewind(self, group: str, start: Start) -> None:
         raise InputError(f"rabbitmq-{self.kind} cannot be rewound: a queue does not keep what was acknowledged")
 
     def source(self, group: str, options: SourceOptions) -> Source:
-        prefetch = options.prefetch or max(64, 4 * options.at_once)
-        if not (options.prefetch or options.automatic or SINGLE_ACTIVE.keys() & self.setup.storage.keys()):
-            return AdaptivePrefetchSource(self.address, self.queue(group, 0), min(prefetch, MAX_PREFETCH))
-        return QueueSource(
-            self.address, [self.queue(group, 0)], min(prefetch, MAX_PREFETCH), None, automatic=options.automatic
-        )
+        prefetch = min(options.prefetch or max(64, 4 * options.at_once), MAX_PREFETCH)
+        name, repair = self.queue(group, 0), partial(self._repair, group, 1)
+        if options.automatic or SINGLE_ACTIVE.keys() & self.setup.storage.keys():
+            return QueueSource(self.address, repair, [name], prefetch, automatic=options.automatic)
+        if options.prefetch:
+            return SharedQueueSource(self.address, repair, [name], prefetch)
+        pace = None if self.has_quorum_queues else Pace(options.at_once, time.monotonic())
+        return AdaptivePrefetchSource(self.address, repair, name, prefetch, pace)
 
     def backlog(self, group: str) -> int:
         """AMQP counts only the events that no consumer holds."""
@@ -78,18 +91,15 @@ class ClassicLane(RabbitLane):
 
 class QuorumLane(ClassicLane):
     kind = "quorum"
+    has_quorum_queues = True
+    lowest_priority = 4
+    """RabbitMQ 4.3 gives this to an event without a priority, and would put lower ones behind it."""
 
     def _arguments(self, group: str) -> dict[str, Any]:
-        """The delivery limit is only a backstop. A low one would take a crashing event's neighbours with it."""
-        safe = {
-            "x-dead-letter-strategy": "at-least-once",
-            "x-overflow": "reject-publish",
-            "x-delivery-limit": 1000,
-        }
-        return super()._arguments(group) | QUORUM | safe
+        return super()._arguments(group) | QUORUM | SAFE_DEAD_LETTERING | {"x-delivery-limit": DELIVERY_LIMIT}
 
     def crash_counter(self, group: str) -> CrashCounter:
-        return _QueueCrashCounter(RabbitAdmin(self.address), self.name(group, "strikes"))
+        return _QueueCrashCounter(RabbitAdmin(self.address, waits_for_alarms=False), self.name(group, "strikes"))
 
 
 class KeyedLane(QuorumLane):
@@ -101,7 +111,6 @@ class KeyedLane(QuorumLane):
 
     def create_group(self, group: str, start: Start) -> bool:
         self.admin.ensure_exchange(self.name(group))
-        self._create_roll(group)
         return super().create_group(group, start)
 
     def observe(self, group: str) -> tuple[int, list[ShardView]]:
@@ -113,6 +122,7 @@ class KeyedLane(QuorumLane):
         claims = self._claims(group, len(queues), options.member)
         return QueueSource(
             self.address,
+            partial(self._repair, group, len(queues)),
             queues,
             min(options.prefetch or KEYED_PREFETCH, MAX_PREFETCH),
             claims,
@@ -139,6 +149,7 @@ class _QueueCrashCounter:
 
     def __init__(self, admin: RabbitAdmin, prefix: str) -> None:
         self._admin, self._prefix = admin, prefix
+        self._permitted = True
 
     def _name(self, delivery: Delivery) -> str:
         digest = hashlib.blake2s(repr((delivery.id, delivery.key, delivery.body)).encode(), digest_size=8)
@@ -146,13 +157,20 @@ class _QueueCrashCounter:
 
     def add(self, delivery: Delivery) -> int:
         arguments = {"x-queue-type": "classic", "x-expires": 24 * 3600 * 1000}
-        with self._admin.connection.channel() as channel:
-            found = channel.call("queue_declare", self._name(delivery), durable=True, arguments=arguments)
-            channel.publish("", self._name(delivery), b"", BasicProperties(delivery_mode=PERSISTENT))
-        return int(found.message_count)
+        if self._permitted:
+            with if_permitted(), self._admin.connection.channel() as channel:
+                found = channel.call("queue_declare", self._name(delivery), durable=True, arguments=arguments)
+                channel.publish("", self._name(delivery), b"", BasicProperties(delivery_mode=PERSISTENT))
+                return int(found.message_count)
+            self._permitted = False
+            log.warning(
+                "the account may not use the queues %s:*, so an event that kills its process stays", self._prefix
+            )
+        return 0
 
     def clear(self, delivery: Delivery) -> None:
-        self._admin.call("queue_delete", self._name(delivery))
+        if self._permitted:
+            self._admin.call("queue_delete", self._name(delivery))
 
     def close(self) -> None:
         self._admin.close()

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from brokerlab.consumers.contract import Source
-from brokerlab.consumers.rabbitmq import checkpoints
-from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint
-from brokerlab.consumers.rabbitmq.stream import ShardNames, StreamSource
+from brokerlab.consumers.rabbitmq import checkpoints, resuming
+from brokerlab.consumers.rabbitmq.checkpoints import Checkpoint, ShardNames
+from brokerlab.consumers.rabbitmq.stream import StreamSource
 from brokerlab.errors import BrokerError, InputError
 from brokerlab.lanes.contract import ShardView, SourceOptions
-from brokerlab.lanes.rabbitmq.lane import QUORUM, SINGLE_ACTIVE, STREAM, RabbitLane
+from brokerlab.lanes.rabbitmq.lane import QUORUM, SAFE_DEAD_LETTERING, SINGLE_ACTIVE, STREAM, RabbitLane
 from brokerlab.lanes.rabbitmq.queues import MAX_PREFETCH, drain_queue
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.transport import streams
@@ -43,13 +43,15 @@ class StreamLane(RabbitLane):
         return [self._names(group, shard) for shard in range(self.shard_count())]
 
     def _create_shard(self, shard: int) -> None:
-        self.admin.ensure_queue(self.stream(shard), self.setup.storage_over(STREAM))
+        new = self._ensure_store(self.stream(shard), STREAM)
         self.admin.ensure_exchange(self.exchange(shard))
-        self.admin.call("queue_bind", self.stream(shard), self.exchange(shard), "")
+        self.admin.bind(self.stream(shard), self.exchange(shard), new=new)
 
     def create(self, shards: int) -> int:
         count = super().create(shards)
-        self._create_shard(0)  # its creator may be between the exchange and the binding, or have died there
+        for shard in range(count):  # a stream may have been deleted, or its creator may not have bound it yet
+            self._create_shard(shard)
+        self.admin.save_streams()
         return count
 
     def _redrive_queue(self, group: str, shard: int) -> str:
@@ -64,34 +66,41 @@ class StreamLane(RabbitLane):
 
     def create_group(self, group: str, start: Start) -> bool:
         if self.admin.find("exchange", self.name(group)):
-            self._create_queues(group)
+            self._create_queues(group, placed=True)
             return False
         with self.admin.exclusive(self.name("", "lock")):
             if self.admin.find("exchange", self.name(group)):
                 return False
             offsets = self._resolve(start)
-            self._create_queues(group)
+            if isinstance(start, Mapping):
+                offsets = {**self._resolve("start"), **offsets}
+            self._create_queues(group, placed=False)
             self._place(group, offsets, dict.fromkeys(offsets, 1))
             self.admin.ensure_exchange(self.name(group))  # last: it marks the group as placed
         return True
 
-    def _create_queues(self, group: str) -> None:
-        self._create_dead_letters(group)
-        self._create_roll(group)
-        self.admin.ensure_queue(self._names(group, 0).shown, _SHORT_STREAM)
-        for shard, names in enumerate(self._all_names(group)):
-            if not self.admin.find("queue", names.checkpoints):
-                with self.admin.connection.channel() as channel:
-                    checkpoints.post(channel, names.shown, shard, 0)
-            self.admin.ensure_queue(names.checkpoints, _NEVER_DROPS)
-            self.admin.ensure_queue(names.redrive, _NEVER_DROPS)
+    def _create_queues(self, group: str, *, placed: bool) -> None:
+        """A policy may set a TTL or a delivery limit on any queue, so redriven events can be dead-lettered again."""
+        everything = self._all_names(group)
+        redrive = _NEVER_DROPS | SAFE_DEAD_LETTERING | {"x-dead-letter-exchange": self.name(group, "dlq")}
+        changed, shown = self._create_common(group), everything[0].shown
+        self.admin.ensure_queue(shown, _SHORT_STREAM)
+        missing = {n for n, names in enumerate(everything) if not self.admin.find("queue", names.checkpoints)}
+        if placed and missing:  # a shard that was added has no copy, and one whose queue was deleted keeps its own
+            with self.admin.connection.channel() as channel:
+                for shard in missing - checkpoints.read_copies(self.admin.connection, shown, missing).keys():
+                    checkpoints.post(channel, shown, shard, 0)
+        for shard, names in enumerate(everything):
+            changed |= shard in missing and self.admin.ensure_queue(names.checkpoints, _NEVER_DROPS)
+            changed |= self.admin.ensure_queue(names.redrive, redrive)
+        self._save_queues(group, changed=changed)
 
     def rewind(self, group: str, start: Start) -> None:
         with self.admin.exclusive(self.name("", "lock")):
             stored = self._checkpoints(group)
             if stored is None:
                 raise InputError(f"the group {group} is running, so it cannot be rewound: stop it first")
-            offsets = dict.fromkeys(range(len(stored)), 0) if start == "start" else self._resolve(start)
+            offsets = self._resolve(start)
             self._place(group, offsets, {shard: stored[shard].epoch + 1 for shard in offsets})
 
     def _place(self, group: str, offsets: Mapping[int, int], epochs: Mapping[int, int]) -> None:
@@ -103,14 +112,17 @@ class StreamLane(RabbitLane):
 
     def _checkpoints(self, group: str) -> list[Checkpoint] | None:
         stored, members = [], partial(self._members, group)
-        for names in self._all_names(group):
+        for shard, names in enumerate(self._all_names(group)):
             if (found := checkpoints.read_stopped(self.admin.connection, names.checkpoints, members)) is None:
                 return None
-            stored.append(found)
+            stored.append(resuming.recover(self.admin.connection, names, shard, found))
         return stored
 
+    def _streams(self) -> list[str]:
+        return [self.stream(shard) for shard in range(self.shard_count())]
+
     def end_offsets(self) -> list[int]:
-        return streams.end_offsets(self.admin.connection, [self.stream(shard) for shard in range(self.shard_count())])
+        return streams.end_offsets(self.admin.connection, self._streams())
 
     def first_offsets(self, ends: Sequence[int]) -> list[int]:
         firsts = []
@@ -120,8 +132,8 @@ class StreamLane(RabbitLane):
         return firsts
 
     def _resolve(self, start: Start) -> Mapping[int, int]:
-        if start == "start":
-            return {}
+        if start == "start":  # not 0: what retention removed before the group was placed is no loss to it
+            return dict(enumerate(streams.first_offsets(self.admin.connection, self._streams())))
         ends = self.end_offsets()
         if isinstance(start, Mapping):
             check_offsets(start, self.first_offsets(ends), ends)
@@ -140,7 +152,8 @@ class StreamLane(RabbitLane):
             raise InputError("a stream has no automatic acknowledgement")
         names = self._all_names(group)
         prefetch = min(options.prefetch or max(1000, 4 * options.at_once), MAX_PREFETCH)
-        return StreamSource(self.address, self.topic, names, prefetch, self._claims(group, len(names), options.member))
+        repair, claims = partial(self._repair, group, len(names)), self._claims(group, len(names), options.member)
+        return StreamSource(self.address, repair, self.topic, names, prefetch, claims)
 
     def has_group(self, group: str) -> bool:
         return bool(self.admin.find("exchange", self.name(group)))
@@ -153,20 +166,22 @@ class StreamLane(RabbitLane):
         """Redriven events count too. They wait in a queue, which does not tell their age."""
         names, views = self._all_names(group), []
         owners = [min(1, self.admin.call("queue_declare", e.checkpoints, passive=True).consumer_count) for e in names]
-        if (positions := checkpoints.read_shown(self.admin.connection, names[0].shown, len(names))) is None:
+        if (copies := checkpoints.read_shown(self.admin.connection, names[0].shown, len(names))) is None:
             return self._members(group), [ShardView(consumers=each) for each in owners]
-        for shard, owner, at, end in zip(names, owners, positions, self.end_offsets(), strict=True):
-            with closing(streams.read(self.admin.connection, shard.stream, at, end)) as messages:
+        for shard, owner, copy, end in zip(names, owners, copies, self.end_offsets(), strict=True):
+            with closing(streams.read(self.admin.connection, shard.stream, copy.offset, end)) as messages:
                 first, properties, _ = next(messages, (end, None, b""))  # retention may have passed the position
             redriven = self.admin.call("queue_declare", shard.redrive, passive=True).message_count
-            views.append(ShardView(end - first + redriven, owner, at, properties and sent_at(properties)))
+            oldest, holding_since = properties and sent_at(properties), copy.holding_since if owner else None
+            views.append(ShardView(end - first + redriven, owner, copy.offset, oldest, holding_since))
         return self._members(group), views
 
     def positions(self, group: str) -> list[int] | None:
         stored = self._checkpoints(group)
         if stored is not None:
             return [each.offset for each in stored]
-        return checkpoints.read_shown(self.admin.connection, self._names(group, 0).shown, self.shard_count())
+        copies = checkpoints.read_shown(self.admin.connection, self._names(group, 0).shown, self.shard_count())
+        return None if copies is None else [each.offset for each in copies]
 
     def retained(self) -> tuple[list[int], list[Record]]:
         ends = self.end_offsets()
