@@ -106,7 +106,8 @@ def _read_page(
     with _subscribe(connection, stream, start, count, arrive) as channel:
         if not complete.wait(2 if by_time else REQUEST_SECONDS) and not page and (channel.error or not by_time):
             raise channel.error or Unreachable(f"the stream {stream} stopped answering")
-    return page
+    messages, page[:] = page[:], []  # the closed channel keeps `arrive` until the next garbage collection
+    return messages
 
 
 def _subscribe(

@@ -138,13 +138,14 @@ class StreamSource(AmqpSource):
         return deliveries
 
     def _report_gap(self, shard: _Shard, progress: OffsetTracker, offset: int) -> None:
-        """Only a gap before the stream's first offset is retention. Native clients' bookmarks use offsets up too."""
+        """Only a gap before the stream's first event is retention. The broker's own bookkeeping takes offsets too.
+
+        It takes one at the start of each segment, so the count is one too high for each further segment removed.
+        """
         assert self._connection
-        if shard.expected is not None and offset > shard.expected:
-            first = offset
-            if shard.reader is not None and shard.expected != shard.reader.started_at:
-                (first,) = first_offsets(self._connection, [self._names[shard.number].stream])
-            if count := progress.unfinished(shard.expected, max(shard.expected, min(first, offset))):
+        if shard.expected is not None and offset - 1 > shard.expected:
+            (first,) = first_offsets(self._connection, [self._names[shard.number].stream])
+            if count := progress.unfinished(shard.expected, max(shard.expected, min(first, offset) - 1)):
                 self._listener.skipped(shard.number, count)
 
     def _take_token(self, shard: _Shard, tag: int, token: Checkpoint) -> None:

@@ -36,7 +36,6 @@ class StreamReader(Subscription):
     def __init__(
         self, connection: Connection, stream: str, shard: int, offset: int, window: int, byte_limit: int
     ) -> None:
-        self.started_at = offset
         self.last: Delivery | None = None
         """The newest event that was collected."""
         self._window, self._box = window, _DroppingMailbox(byte_limit)

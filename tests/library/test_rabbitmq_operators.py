@@ -1,0 +1,156 @@
+"""A RabbitMQ cluster with an operator: permissions, policies, alarms and timeouts."""
+
+import json
+import os
+import threading
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from support import RABBIT, in_key_order, lanes, numbers, running, send, take, until
+
+from brokerlab import BrokerError, DoNotRetry, JsonCodec, Topic
+from brokerlab.brokers import local
+from brokerlab.consumers.rabbitmq import source
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("rabbitmq-operators")]
+PASSWORD = "a[b]%c%ff"
+
+
+@pytest.fixture(scope="module")
+def rabbit(_own_home):
+    with local.temporary(["rabbitmq"], print) as started:
+        cluster = started["rabbitmq"]
+        evaluate(cluster, new_account("worker"), "application:set_env(rabbit, channel_tick_interval, 200)")
+        yield cluster
+
+
+@pytest.fixture
+def brokers(rabbit):
+    return {"rabbitmq": rabbit}
+
+
+def evaluate(cluster, *expressions):
+    """One call for several changes, as each start of rabbitmqctl takes a second."""
+    cluster.control(0, "eval", ", ".join(expressions) + ".")
+
+
+def new_account(user):
+    """It may read and write everything, and configure nothing."""
+    return (
+        f'rabbit_auth_backend_internal:add_user(<<"{user}">>, <<"{PASSWORD}">>, <<>>), '
+        f'rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"/">>, <<"^$">>, <<".*">>, <<".*">>, <<>>)'
+    )
+
+
+def address_for(cluster, user):
+    return cluster.address.replace("://", f"://{user}:{PASSWORD}@")
+
+
+def refuse(message):
+    raise DoNotRetry
+
+
+@contextmanager
+def alarm(cluster):
+    cluster.control(0, "set_vm_memory_high_watermark", "0")
+    try:
+        yield
+    finally:
+        cluster.control(0, "set_vm_memory_high_watermark", "0.6")
+
+
+def test_sends_to_new_queues_survive_an_immediate_kill_of_a_new_node():
+    with local.temporary(["rabbitmq"], print) as started:
+        cluster = started["rabbitmq"]
+        options = {"rabbitmq": cluster.address, "codec": JsonCodec(), "shards": 2}
+        for lane in ("rabbitmq-stream", "rabbitmq-quorum", "rabbitmq-keyed"):  # first the node's first stream
+            with Topic("t", lane, groups=["g"], **options) as creator:
+                creator.create()
+            with Topic("t", lane, **options) as topic:
+                send(topic, range(20))
+                cluster.kill(0)
+                cluster.start()
+                assert sorted(numbers(take(topic, 20))) == list(range(20))
+
+
+@lanes(*RABBIT)
+def test_an_account_that_may_not_configure_sends_consumes_and_redrives(make_topic, rabbit):
+    make_topic().create()
+    topic = make_topic(rabbitmq=address_for(rabbit, "worker"), queue_arguments={"x-max-length-bytes": 10**9})
+    send(topic, range(10))
+    with running(topic, refuse):
+        until(lambda: len(list(topic.dead_letters("g"))) == 10)
+    assert len(topic.redrive("g")) == 10
+    assert sorted(numbers(take(topic, 10))) == list(range(10))
+    assert topic.backlog("g") == 0
+
+
+@lanes("rabbitmq-keyed")
+def test_members_that_may_not_configure_hand_a_shard_over_before_its_events_are_done(make_topic, rabbit):
+    send(make_topic(), range(600), keys=100)
+    topic, first, second = make_topic(rabbitmq=address_for(rabbit, "worker")), [], []
+    with running(topic, lambda message: (first.append(message), threading.Event().wait(0.1)), member=(0, 2)):
+        until(lambda: first)
+        with running(topic, second.append, member=(1, 2)):
+            until(lambda: second)
+            assert len(first) < 250
+
+
+@lanes("rabbitmq-quorum", "rabbitmq-stream")
+def test_a_consumer_whose_account_is_removed_raises(make_topic, rabbit, monkeypatch):
+    monkeypatch.setattr(source, "REFUSED_SECONDS", 1.0)
+    user = os.urandom(4).hex()
+    evaluate(rabbit, new_account(user))
+    send(make_topic(), [0])
+    topic = make_topic(rabbitmq=address_for(rabbit, user))
+    with pytest.raises(BrokerError, match="refused the user name or password") as raised:
+        topic.consumer("g", lambda _: rabbit.control(0, "delete_user", user)).run()
+    assert PASSWORD[:4] not in str(raised.value)
+
+
+@lanes("rabbitmq-stream")
+def test_a_ttl_on_all_queues_loses_neither_a_position_nor_a_redriven_event(make_topic, rabbit, caplog):
+    topic = make_topic(shards=1)
+    policy = json.dumps({"message-ttl": 500, "delivery-limit": 5})
+    rabbit.control(0, "set_policy", "--apply-to", "queues", topic.name, f"^{topic.name}:", policy)
+    send(topic, range(5))
+    with running(topic, lambda message: message.id == "4" and refuse(message)):
+        until(lambda: topic.backlog("g") == 0)
+    topic.redrive("g")
+    assert [(each.id, each.error_type) for each in until(lambda: list(topic.dead_letters("g")))] == [("4", "expired")]
+    until(lambda: not topic.lane.admin.find("queue", topic.lane.name("g", 0, "position")).message_count)
+    send(topic, [5])
+    assert numbers(take(topic, 1)) == [5]
+    assert "has lost the group's position" in caplog.text
+
+
+def test_in_an_alarm_queues_drain_and_a_stream_consumer_says_why_it_waits(rabbit, caplog):
+    options = {"rabbitmq": rabbit.address, "codec": JsonCodec(), "shards": 1, "groups": ["g"]}
+    *queues, stream = topics = [Topic("alarm", lane, **options) for lane in RABBIT]
+    for topic in topics:
+        send(topic, range(700), keys=100)
+    handled = []
+    with ExitStack() as stack:
+        with alarm(rabbit):
+            for topic in queues:
+                drained = []
+                topic.consumer("g", drained.append).run(until_idle=True)
+                assert sorted(numbers(drained)) == list(range(700))
+                assert in_key_order(numbers(drained), 100)
+            stack.enter_context(running(stream, handled.append))
+            until(lambda: "has an alarm (low on memory)" in caplog.text)
+        until(lambda: len(handled) >= 700)
+    assert sorted(numbers(handled)) == list(range(700))
+    for topic in topics:
+        topic.close()
+
+
+@lanes("rabbitmq-stream")
+def test_a_slow_handler_on_a_stream_stays_within_the_consumer_timeout(make_topic, rabbit, monkeypatch, caplog):
+    monkeypatch.setattr("brokerlab.consumers.rabbitmq.stream_reader._ACK_SECONDS", 0.2)
+    topic, handled = make_topic(shards=1, queue_arguments={"x-consumer-timeout": 2000}), []
+    send(topic, range(40))
+    with running(topic, lambda message: (threading.Event().wait(0.1), handled.append(message))):
+        until(lambda: len(handled) >= 40)
+    assert numbers(handled) == list(range(40))
+    assert "timed out" not in caplog.text
