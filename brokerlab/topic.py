@@ -216,6 +216,7 @@ class Topic:
             batch=batch,
             retry=retry,
             commit=commit,
+            max_hold_seconds=self.promises.hold_seconds,
         )
         if observer is not None:
             consumer.add_observer(observer)

@@ -29,6 +29,7 @@ class Consumer:
         batch: int | None,
         retry: Retry,
         commit: Commit,
+        max_hold_seconds: float | None = None,
     ) -> None:
         self.topic, self.group, self.batch, self.source = topic, group, batch, source
         self._retry, self._started = retry, False
@@ -44,7 +45,7 @@ class Consumer:
             holds=holds,
             can_requeue=source.can_requeue and not commit_first,
             counts_crashes=crashes is not None,
-            max_hold_seconds=source.max_hold_seconds,
+            max_hold_seconds=max_hold_seconds,
         )
         self._driver = ThreadDriver(
             ConsumerCore(options),

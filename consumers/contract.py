@@ -155,8 +155,6 @@ class Source(Protocol):
     """One group member's connection. No two calls overlap, but for `wake`."""
 
     can_requeue: bool
-    max_hold_seconds: float | None
-    """How long after its arrival an unsettled event must be handed back, where the broker's lock cannot be renewed."""
 
     def open(self, listener: SourceListener) -> None:
         """Join the group. The source calls the listener's `release` before it lets a feed go."""
@@ -168,7 +166,10 @@ class Source(Protocol):
         """
 
     def poll(self, timeout: float) -> list[Delivery]:
-        """New deliveries, in order within each feed. Unsettled ones never exceed the prefetch."""
+        """New deliveries, in order within each feed. Unsettled ones stay within the prefetch."""
+
+    def look_ahead(self) -> None:
+        """Let a later `poll` bring one event beyond the prefetch, on a lane where a small prefetch is usual."""
 
     def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
         """Note how deliveries ended. The broker hears of it at a later `commit`."""

@@ -23,6 +23,8 @@ class Capabilities:
     replicated: bool = True
     syncs: bool = False
     """By default an event is on the disk, not only in the page cache, before it is confirmed."""
+    hold_seconds: float | None = None
+    """How long a consumer can keep an event through an outage, where the broker's lock on it cannot be renewed."""
     supplied: str = ""
     """What brokerlab adds that the broker lacks."""
 
@@ -53,6 +55,7 @@ LANES = {
             replay="from the start",
             counts_deliveries=True,
             tells_backlog=False,
+            hold_seconds=20.0,
         ),
         Capabilities("rabbitmq-classic", "rabbitmq", "rabbitmq.queues:ClassicLane", replicated=False),
         Capabilities("rabbitmq-quorum", "rabbitmq", "rabbitmq.queues:QuorumLane", counts_deliveries=True, syncs=True),

@@ -56,7 +56,7 @@ class Worker:
 
 class Crew:
     def __init__(self, venue: Venue, cancelled: threading.Event) -> None:
-        self._folder, self._cancelled = venue.folder, cancelled
+        self.folder, self._cancelled = venue.folder, cancelled
         self.record = venue.recorder()
         self.view = View()
         self.workers: list[Worker] = []
@@ -72,7 +72,7 @@ class Crew:
             "-m",
             "brokerlab.trials.worker",
         ]  # -P: the user's files shadow nothing
-        child = Child(command, self._folder / f"{name}.log", cwd=venue.workplace.folder if venue.workplace else None)
+        child = Child(command, self.folder / f"{name}.log", cwd=venue.workplace.folder if venue.workplace else None)
         worker = Worker(name, group, child, self.view.workers[name])
         self.workers.append(worker)
         worker.tell((part, venue, name, *details))

@@ -1,4 +1,4 @@
-"""What a story can break: nodes of its own brokers, and its workers."""
+"""What a story can break: nodes of its own brokers, its workers, and what their handlers depend on."""
 
 import re
 import signal
@@ -10,6 +10,7 @@ from brokerlab.lanes.rabbitmq.lane import RabbitLane
 from brokerlab.topic import Topic
 from brokerlab.trials.crew import Crew, Inconclusive, Worker
 from brokerlab.trials.kill_points import CUT
+from brokerlab.trials.roles import OUTAGE_FILE
 
 _YOUNG_SECONDS = 2
 """RabbitMQ 4.2, killed just after it creates a quorum queue, restarts without that queue. No story is about that."""
@@ -93,6 +94,15 @@ class Faults:
         """Cut all its connections. It is free to make new ones."""
         self._record("cut-connection", worker.name)
         worker.child.signal(CUT, group=False)
+
+    def take_dependency_down(self) -> None:
+        """Every handler call of every consumer fails from now on, with a ConnectionError."""
+        self._record("outage", "dependency")
+        (self._crew.folder / OUTAGE_FILE).touch()
+
+    def restore_dependency(self) -> None:
+        self._crew.record("repair", target="dependency")
+        (self._crew.folder / OUTAGE_FILE).unlink(missing_ok=True)
 
     def _let_queues_age(self) -> None:
         if isinstance(self.cluster, RabbitCluster):

@@ -23,7 +23,7 @@ from brokerlab.trials.handlers import load_handler, recording_errors
 from brokerlab.trials.history import Recorder, digest
 from brokerlab.trials.kill_points import strike
 from brokerlab.trials.recording import HistoryObserver
-from brokerlab.trials.roles import Kill, Reader, Venue
+from brokerlab.trials.roles import OUTAGE_FILE, Kill, Reader, Venue
 
 EFFECTS_FILE = "effects.sqlite"
 TURNS = "turns"
@@ -50,6 +50,7 @@ class _Work:
         sys.path[:0] = venue.workplace.import_path if venue.workplace else ()
         self._user = recording_errors(load_handler(venue.handler), record) if venue.handler else None
         self._user_seconds = 0.0
+        self._outage = venue.folder / OUTAGE_FILE
         self._started = itertools.count(1)
         self._failures: Counter[str | None] = Counter()
         self._side_topic: Sender | None = None
@@ -65,6 +66,8 @@ class _Work:
         strike(self._record, role.kill, "before-work", nth, message.id)
         self._spend_time(message)
         try:
+            if self._outage.exists():
+                raise ConnectionError("the dependency is down")
             if message.id in role.poison:
                 raise Poisoned("this event always fails")
             if message.id in role.flaky and self._failures[message.id] < 2:

@@ -12,6 +12,9 @@ from brokerlab.trials.history import FILE_NAME, Recorder
 from brokerlab.workloads.event import Event
 from brokerlab.workloads.files import EventFile
 
+OUTAGE_FILE = "outage"
+"""While a trial's folder holds this file, the dependency of its handlers is down."""
+
 
 @dataclass(frozen=True)
 class Workplace:

@@ -29,6 +29,8 @@ class Hold:
     reason: str
     next_probe: float
     probes: int = 0
+    looked_ahead_at: int = -1
+    """The count of probes when one more event was last asked for."""
 
 
 def has_failed(delivery: Delivery) -> bool:

@@ -8,7 +8,7 @@ from brokerlab.consumers.contract import Delivery, Failure, RetryState, Settleme
 from brokerlab.consumers.core.batch import Batch, Outcome, Postpone
 from brokerlab.consumers.core.crashes import CrashSuspects
 from brokerlab.consumers.core.failures import Decision, decide, describe
-from brokerlab.consumers.core.outage import Hold, OutageDetector, has_failed
+from brokerlab.consumers.core.outage import FAILURES_IN_A_ROW, Hold, OutageDetector, has_failed
 from brokerlab.consumers.core.policies import Retry
 from brokerlab.consumers.core.scheduler import KeyScheduler
 
@@ -30,6 +30,7 @@ class CoreOptions:
     can_requeue: bool = False
     counts_crashes: bool = False
     max_hold_seconds: float | None = None
+    """How long after their arrival held events are handed back, where the broker's lock cannot be renewed."""
 
 
 class ConsumerCore:
@@ -160,6 +161,14 @@ class ConsumerCore:
             self._tend(hold, now)
         finished, self._finished = self._finished, {"done": [], "retry": []}
         return finished
+
+    def wants_another(self) -> bool:
+        """Whether one more event should be fetched. A few that all fail may be poison events, and no outage."""
+        hold = self._outage.hold
+        if hold is None or hold.looked_ahead_at == hold.probes:
+            return False
+        hold.looked_ahead_at = hold.probes
+        return len(self.in_hand()) < FAILURES_IN_A_ROW and next(self._outage.untried(), None) is None
 
     def revoke(self, feeds: Collection[Hashable], now: float) -> None:
         """Forget the waiting deliveries of these feeds. Started ones go on: see `revoked`."""

@@ -187,6 +187,7 @@ class ThreadDriver(SourceListener):
                 time.sleep(_POLL_SECONDS)
             with self._polling:
                 self._settle()
+                self._announce(self._core.hold)
                 self._source.set_holding(None)
                 self._source.close()
         except BaseException as error:
@@ -212,7 +213,8 @@ class ThreadDriver(SourceListener):
         """One round with the broker: pass on what has finished, and fetch."""
         source = self._source
         self._settle()
-        self._announce_hold()
+        if self._hold or self._core.hold:
+            self._tend_hold()
         source.commit(wait=False)
         deliveries = source.poll(_POLL_SECONDS)
         if (shards := source.shards()) != self._shards:
@@ -247,8 +249,19 @@ class ThreadDriver(SourceListener):
                 self._observers.tell(Observer.on_settle, deliveries, settlement)
                 self._source.settle(deliveries, settlement)
 
-    def _announce_hold(self) -> None:
-        hold = self._core.hold
+    def _tend_hold(self) -> None:
+        with self._lock:
+            hold, wants_another = self._core.hold, self._core.wants_another()
+        self._announce(hold)
+        if hold is None or self._stopping:
+            return
+        if wants_another:
+            self._source.look_ahead()
+        if (patience := self._idle_hold_seconds) is not None and time.monotonic() - hold.since > patience:
+            why = f"every handler call has failed for {patience:g} s, so the events are left uncommitted"
+            self._fail(OutageTimeout(f"{why}: {hold.reason}"))
+
+    def _announce(self, hold: Hold | None) -> None:
         if hold is not self._hold:
             if self._hold:
                 self._observers.tell(Observer.on_resume)
@@ -256,10 +269,6 @@ class ThreadDriver(SourceListener):
                 self._observers.tell(Observer.on_hold, hold.reason)
             self._hold = hold
             self._source.set_holding(time.time() - (time.monotonic() - hold.since) if hold else None)
-        patience = self._idle_hold_seconds
-        if hold and patience is not None and time.monotonic() - hold.since > patience and not self._stopping:
-            why = f"every handler call has failed for {patience:g} s, so the events are left uncommitted"
-            self._fail(OutageTimeout(f"{why}: {hold.reason}"))
 
     def release(self, feeds: Collection[Hashable]) -> None:
         with self._lock:
