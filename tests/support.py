@@ -7,12 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from brokerlab.brokers.install import conda_package
 from brokerlab.brokers.processes import Child
@@ -169,6 +171,16 @@ def peak_memory(process):
         time.sleep(0.02)
     assert process.returncode == 0
     return peak / 2**20
+
+
+def scrape(metrics):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{metrics.port}") as page:
+        samples = [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
+    totals = {}
+    for each in samples:
+        name = each.name.removeprefix("brokerlab_") + each.labels.get("outcome", "")
+        totals[name] = totals.get(name, 0) + each.value
+    return totals
 
 
 def json_lines(text):

@@ -87,10 +87,10 @@ def test_a_tiny_hostile_file_runs_and_stays_text(tmp_path, env):
 
 def test_a_broken_consumer_turns_the_verdict_unexpected(tmp_path, env):
     (tmp_path / "broken.py").write_text(
-        "from brokerlab.consumers.work import Work\n"
-        "make = Work.__init__\n"
+        "from brokerlab import Topic\n"
+        "make = Topic.consumer\n"
         "def skipping(handler): return lambda message: message.id.endswith('00') or handler(message)\n"
-        "Work.__init__ = lambda work, a, b, handler, *rest: make(work, a, b, skipping(handler), *rest)\n"
+        "Topic.consumer = lambda *given, **options: make(*given, **options, middleware=[skipping])\n"
         "def handle(message): pass\n"
     )
     arguments = ["ordering:keyed", "--handler", "broken:handle", *options(["kafka", "rabbitmq-keyed"])]

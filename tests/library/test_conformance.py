@@ -179,18 +179,18 @@ def test_a_dead_letter_keeps_the_event_and_tells_why(make_topic):
 def test_undecodable_events_are_dead_letters_at_once_and_untouched(make_topic):
     topic = make_topic(shards=1)
     topic.create()
-    bad = [Record("garbage", b"k", b"\xff\x00"), Record("empty", b"k", b""), Record("key", b"\xff", b"{}")]
+    bad = [Record("garbage", b"k", b"\xff\x00"), Record("empty", b"k", b"")]
     bad.append(Record("future", b"k", b"{}", [("brokerlab-format", "2")]))
     sender = topic.lane.sender(Limits())
-    for record in [Record("one", b"k", b"1"), *bad, Record("last", b"k", b"2")]:
+    for record in [Record("one", b"k", b"1"), *bad, Record("last", b"\xff", b"2")]:
         assert send_all(sender, [record])[0].outcome == "confirmed"
     sender.close()
-    assert [each.id for each in take(topic, 2)] == ["one", "last"]
+    assert [(each.id, each.key_bytes) for each in take(topic, 2)] == [("one", b"k"), ("last", b"\xff")]
     letters = {each.id: each for each in topic.dead_letters("g")}
     assert {i: (e.record.key, e.record.body, e.attempts) for i, e in letters.items()} == {
         record.id: (record.key, record.body, 1) for record in bad
     }
-    assert "not UTF-8" in letters["key"].reason
+    assert "newer brokerlab" in letters["future"].reason
     assert "not JSON" in letters["garbage"].reason
 
 

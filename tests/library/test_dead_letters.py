@@ -9,7 +9,7 @@ import pytest
 from confluent_kafka import Producer
 from support import RABBIT, cli, in_key_order, json_lines, lanes, numbers, owed, quick_on, running, send, take, until
 
-from brokerlab import BrokerError, DoNotRetry, InputError
+from brokerlab import BrokerError, DoNotRetry, InputError, Retry
 
 
 def fail(message):
@@ -153,7 +153,7 @@ def test_the_dlt_commands(make_topic, env, lane):
     topic = make_topic(group_prefix="", groups=[])
     topic = make_topic(group_prefix="", groups=[topic.name])
     send(topic, [1, 2])
-    with running(topic, lambda message: int("\x1b[31m"), topic.name):
+    with running(topic, lambda message: int("\x1b[31m"), topic.name, retry=Retry(unsafe_always_dead_letter=True)):
         until(lambda: len(list(topic.dead_letters(topic.name))) == 2)
     where = ["--lane", lane, "--topic", topic.name, "--group", topic.name]
     listed = json_lines(cli("dlt", "list", *where, "--format", "json", "--json", env=env).stdout)

@@ -1,12 +1,10 @@
 import json
 import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
-from support import ALL_LANES, ORDERED, QUEUES, cli, lanes, numbers, running, send, take, until
+from support import ALL_LANES, ORDERED, QUEUES, cli, lanes, numbers, running, scrape, send, take, until
 
 from brokerlab import DoNotRetry, InputError, Retry
 from brokerlab.consumers.rabbitmq import checkpoints
@@ -124,16 +122,6 @@ def test_the_command_prints_once_and_names_what_is_missing(env, name):
     assert (group["backlog"], group["consumers"]) == (7, 0)
     assert cli("watch", *where, "w", "--once", env=env).stdout.splitlines()[2].split()[:3] == ["w", "all", "7"]
     assert "no group x" in cli("watch", *where, "x", "--once", env=env, status=2).stderr
-
-
-def scrape(metrics):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{metrics.port}") as page:
-        samples = [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
-    totals = {}
-    for each in samples:
-        name = each.name.removeprefix("brokerlab_") + each.labels.get("outcome", "")
-        totals[name] = totals.get(name, 0) + each.value
-    return totals
 
 
 @lanes("kafka", "rabbitmq-quorum")
