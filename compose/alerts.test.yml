@@ -73,3 +73,20 @@ tests:
         exp_alerts:
           - exp_labels: {group: bad}
             exp_annotations: {summary: "The broker does not tell of bad, so its other alerts cannot fire"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'brokerlab_holding_seconds{group="bad"}', values: 0+60x5}
+      - {series: 'brokerlab_holding_seconds{group="good"}', values: 5 65 stale}
+      - {series: 'brokerlab_skipped_total{group="bad"}', values: 0 0 60 60 60}
+      - {series: 'brokerlab_skipped_total{group="good"}', values: 0x4}
+    alert_rule_test:
+      - {alertname: HoldingForAnOutage, eval_time: 2m, exp_alerts: []}
+      - alertname: HoldingForAnOutage
+        eval_time: 3m
+        exp_alerts:
+          - {exp_labels: {group: bad}, exp_annotations: {summary: Every handler call of bad has failed for over 2 minutes}}
+      - alertname: EventsRemovedUnread
+        eval_time: 3m
+        exp_alerts:
+          - {exp_labels: {group: bad}, exp_annotations: {summary: The broker removed events that bad had not read}}

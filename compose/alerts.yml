@@ -33,6 +33,16 @@ groups:
         annotations:
           summary: "Over 5% of the attempts of {{ $labels.group }} fail"
 
+      - alert: HoldingForAnOutage
+        expr: max by (lane, topic, group) (brokerlab_holding_seconds) > 120
+        annotations:
+          summary: "Every handler call of {{ $labels.group }} has failed for over 2 minutes"
+
+      - alert: EventsRemovedUnread
+        expr: sum by (lane, topic, group) (increase(brokerlab_skipped_total[15m])) > 0
+        annotations:
+          summary: "The broker removed events that {{ $labels.group }} had not read"
+
       - alert: NoConsumer
         expr: max by (lane, topic, group) (brokerlab_consumers) == 0
         for: 2m

@@ -155,6 +155,10 @@ class _Counting(Observer):
         self._counts, self._seconds, self._holding, self._skipped = counts, seconds, holding, skipped
         self._holds = False
 
+    def on_assign(self, shards: frozenset[int] | None) -> None:
+        for shard in shards or ():  # a counter that starts at 0 shows its first rise
+            self._skipped(shard)
+
     def middleware(self, handler: Handler) -> Handler:
         handled, retried = self._counts["handled"], self._counts["retried"]
 
