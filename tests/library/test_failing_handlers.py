@@ -70,7 +70,11 @@ def test_a_consumer_that_gives_up_on_an_outage_leaves_every_event(topic):
 def test_a_kill_during_an_outage_loses_and_reorders_nothing(topic, addresses, tmp_path):
     send(topic, range(200))
     (tmp_path / "down").touch()
-    body = "if n >= 20 and os.path.exists('down'):\n    open('calls', 'a').write('x'); raise OSError\nnote(n)"
+    body = (
+        "if os.path.exists('down') and len(open('ledger').readlines()) >= 20:\n"
+        "    open('calls', 'a').write('x'); raise OSError\n"
+        "note(n)"
+    )
     with Processes(topic, addresses, tmp_path, body) as consumers:
         first = consumers.start(concurrency=4)
         until(lambda: (tmp_path / "calls").exists() and (tmp_path / "calls").stat().st_size > 33)
