@@ -21,7 +21,7 @@ from brokerlab.operations import progress
 from brokerlab.producers.ownership import confirm_handler_sends
 from brokerlab.producers.producer import Producer
 from brokerlab.topic import Topic, check_group
-from brokerlab.transport.addresses import from_environment
+from brokerlab.transport.addresses import from_environment, with_encoded_login
 
 State = Literal["accepted", "running", "failed", "done"]
 """In the order in which a job may pass through them. A redrive can still take a failed job to done."""
@@ -68,7 +68,9 @@ class Jobs:
         if not (url := url or from_environment("valkey")):
             raise InputError('no address for Valkey: set BROKERLAB_VALKEY, as eval "$(brokerlab up --valkey)" does')
         try:
-            self._valkey: Any = valkey.Valkey.from_url(url, socket_timeout=3, socket_connect_timeout=3)
+            self._valkey: Any = valkey.Valkey.from_url(
+                with_encoded_login(url), socket_timeout=3, socket_connect_timeout=3
+            )
         except ValueError:
             raise InputError("the Valkey address must look like valkey[s]://[USER:PASSWORD@]HOST:PORT[/DB]") from None
         self._advance: Any = self._valkey.register_script(_ADVANCE)

@@ -16,7 +16,7 @@ from brokerlab.consumers.consumer import Consumer
 from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.consumers.observer import Observer
 from brokerlab.errors import BrokerError
-from brokerlab.lanes.rabbitmq.admin import RabbitAdmin
+from brokerlab.lanes.rabbitmq.admin import RabbitAdmin, if_permitted
 from brokerlab.lanes.rabbitmq.queues import ClassicLane
 from brokerlab.topic import Topic
 from brokerlab.transport.amqp import Channel
@@ -43,7 +43,7 @@ def report(topic: Topic, consumer: Consumer) -> None:
     """Make the consumer tell `watch` what it holds, once a second while it runs. A log needs no such help."""
     if isinstance(topic.lane, ClassicLane):
         exchange = topic.lane.name(consumer.group, "reports")
-        consumer.add_observer(_Reporter(consumer, RabbitAdmin(topic.lane.address), exchange))
+        consumer.add_observer(_Reporter(consumer, RabbitAdmin(topic.lane.address, waits_for_alarms=False), exchange))
 
 
 class _Reporter(Observer):
@@ -114,12 +114,13 @@ class Listener:
     def reports(self) -> list[dict[int, ShardReport]]:
         """By shard, for each consumer that has reported of late."""
         if self._channel is None or self._channel.error:
-            self._lane.admin.ensure_exchange(self._exchange)
-            channel, name = self._lane.admin.connection.channel(), f"{self._exchange}:{os.urandom(6).hex()}"
-            channel.call("queue_declare", name, exclusive=True, auto_delete=True)
-            channel.call("queue_bind", name, self._exchange)
-            channel.call("basic_consume", name, lambda *message: self._hear(message[-1]), auto_ack=True)
-            self._channel = channel
+            with if_permitted():  # an account that may not make the queue watches without reports
+                self._lane.admin.ensure_exchange(self._exchange)
+                channel, name = self._lane.admin.connection.channel(), f"{self._exchange}:{os.urandom(6).hex()}"
+                channel.call("queue_declare", name, exclusive=True, auto_delete=True)
+                channel.call("queue_bind", name, self._exchange)
+                channel.call("basic_consume", name, lambda *message: self._hear(message[-1]), auto_ack=True)
+                self._channel = channel
         for member, (at, _) in list(self._heard.items()):
             if time.monotonic() - at > _STALE_SECONDS:
                 self._heard.pop(member, None)

@@ -23,7 +23,6 @@ class AmqpSource(ABC):
     """It waits out a lost node or an alarm, calls `repair` when a queue may be gone, and raises a lasting refusal."""
 
     can_requeue = True
-    max_hold_seconds: float | None = None
 
     def __init__(self, address: AmqpAddress, repair: Callable[[], None], *, automatic: bool = False) -> None:
         self._address, self._repair, self._automatic = address, repair, automatic
