@@ -20,6 +20,7 @@ from brokerlab.errors import InputError
 from brokerlab.lanes.contract import DEFAULT_SHARDS, Lane, Setup, ShardView, SourceOptions
 from brokerlab.lanes.registry import capabilities_of
 from brokerlab.lanes.start import Start, check_start
+from brokerlab.producers import process
 from brokerlab.producers.contract import Done, Limits, Sender
 from brokerlab.producers.outbox import Outbox
 from brokerlab.producers.packing import Packer
@@ -91,6 +92,7 @@ class Topic:
         module, _, kind = self.promises.implementation.partition(":")
         setup = Setup(name, address, settings or {}, storage or {}, group_prefix, dead_letter_suffix)
         self.lane: Lane = getattr(importlib.import_module(f"brokerlab.lanes.{module}"), kind)(setup)
+        process.in_forked_child(self._after_fork)
 
     def __repr__(self) -> str:
         return f"Topic({self.name!r}, {self.promises.name!r})"
@@ -139,10 +141,12 @@ class Topic:
             if not self.promises.tells_backlog:
                 raise InputError(f"{self.promises.name} cannot tell a group's backlog, so it has no max_lag")
             self.create_group(max_lag[0])
-        sender = self._sender(limits)
-        if max_lag:
-            sender = Throttle(sender, partial(self.lane.backlog, max_lag[0]), max_lag[1], timeout)
-        return Producer(sender, Packer(self.codec, max_bytes), on_receipt)
+
+        def connect() -> Sender:
+            sender = self._sender(limits)
+            return Throttle(sender, partial(self.lane.backlog, max_lag[0]), max_lag[1], timeout) if max_lag else sender
+
+        return Producer(connect(), self._packer(max_bytes), on_receipt, connect)
 
     def outbox(
         self,
@@ -158,7 +162,7 @@ class Topic:
         return Outbox(
             path,
             destination,
-            Packer(self.codec, max_bytes),
+            self._packer(max_bytes),
             lambda: self._sender(limits),
             timeout,
             on_receipt,
@@ -269,6 +273,11 @@ class Topic:
         """Let go of the connection used for set-up. Producers and consumers have their own."""
         self.lane.close()
 
+    def _after_fork(self) -> None:
+        """Called in a forked child, which must leave the parent's connection alone and open its own."""
+        process.keep_for_ever(self.lane)
+        self.lane = type(self.lane)(self.lane.setup)
+
     def _create_topic(self) -> None:
         if not self._created:
             shards = self.lane.create(self._shards or DEFAULT_SHARDS)
@@ -279,6 +288,9 @@ class Topic:
     def _require_topic(self) -> None:
         if not self._created and not self.lane.shard_count():
             raise InputError(f"there is no topic {self.name} on {self.promises.name}")
+
+    def _packer(self, max_bytes: int) -> Packer:
+        return Packer(self.codec, max_bytes, for_log=self.promises.replays)
 
     def _sender(self, limits: Limits) -> Sender:
         self.create()

@@ -72,6 +72,11 @@ class Sender(Protocol):
         """Let go of the connection. Sends that have not ended do so now."""
 
 
+def trouble_of(sender: Sender | None) -> str:
+    """Why sends are held up, if the sender knows. It may say so in an attribute `trouble`."""
+    return str(getattr(sender, "trouble", ""))
+
+
 def send_all(sender: Sender, records: Sequence[Record]) -> list[Receipt]:
     """Send the records and return their receipts, in the same order."""
     receipts: dict[int, Receipt] = {}

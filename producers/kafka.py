@@ -1,37 +1,79 @@
 """Sends records to one Kafka topic."""
 
+import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from brokerlab.producers.contract import BUFFER_BYTES, CONFIRMED, Done, Limits, Receipt
+from brokerlab.errors import InputError
+from brokerlab.producers.contract import BUFFER_BYTES, CONFIRMED, Done, Limits, Outcome, Receipt
+from brokerlab.producers.kafka_batches import fills_a_batch, first_batch_bytes, smaller_batch_bytes
 from brokerlab.transport.addresses import KafkaAddress
-from brokerlab.transport.kafka import DENIED, open_client, translate, wire_headers
-from brokerlab.transport.record import Record
+from brokerlab.transport.kafka import DENIED, ID_HEADER, open_client, translate, wire_headers
+from brokerlab.transport.record import Headers, Record, text
 
 _POLL_SECONDS = 0.001
-_PERMANENT = DENIED | {
+"""How often a caller that keeps sending collects delivery reports."""
+_IDLE_POLL_SECONDS = 0.004
+"""How often the sender's own thread does, while no caller does."""
+_WAIT_SECONDS = 0.02
+_TOO_LARGE = {KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE}
+_PERMANENT = {
+    *DENIED,
+    *_TOO_LARGE,
     KafkaError._UNKNOWN_PARTITION,
     KafkaError._UNKNOWN_TOPIC,
     KafkaError.INVALID_RECORD,
     KafkaError.INVALID_TIMESTAMP,
-    KafkaError.MSG_SIZE_TOO_LARGE,
-    KafkaError.RECORD_LIST_TOO_LARGE,
     KafkaError.TOPIC_EXCEPTION,
     KafkaError.UNKNOWN_TOPIC_OR_PART,
 }
 
+log = logging.getLogger("brokerlab")
+
+_Note = tuple["KafkaSender", Done, float, str | None, Headers]
+"""What a delivery report lacks: when the record was accepted, its id and its headers. A tuple is the cheapest."""
+
+
+class _Send(NamedTuple):
+    accepted: float
+    record: Record
+    done: Done
+
+
+@dataclass
+class _Restart:
+    """What is gathered while one client is emptied, so that another can take its place."""
+
+    fatal: str = ""
+    """Why the client is unusable, if it is."""
+    batch_too_large: bool = False
+    unsent: deque[_Send] = field(default_factory=deque)
+    """Sends that failed through no fault of their own. The new client takes them."""
+    invalid: dict[Record, str] = field(default_factory=dict)
+    """Those of `unsent` whose batch was invalid, with the broker's words. It does not say which record made it so."""
+    last_stored: dict[bytes | None, float] = field(default_factory=dict)
+    """For each key, when the latest of its events that were confirmed meanwhile had been accepted."""
+
 
 class KafkaSender:
+    """Kafka refuses a batch whole. Records that only shared a batch with the cause are sent again, in key order.
+
+    That takes a new client, as does a fatal error. The sender counts as full until it has one.
+    """
+
     def __init__(
         self, address: KafkaAddress, topic: str, limits: Limits, defaults: Mapping[str, Any] | None = None
     ) -> None:
-        self._address, self._topic = address, topic
-        settings = {
+        self._address, self._topic, self._limits = address, topic, limits
+        self._settings = {
             "enable.idempotence": True,  # implies acks=all, and keeps retries in order
             "partitioner": "murmur2_random",  # as the Java client does
             "linger.ms": 5,  # less floods a replicated topic with small requests
@@ -44,56 +86,248 @@ class KafkaSender:
             "allow.auto.create.topics": False,
             **(defaults or {}),
         }
-        fixed = {"delivery.report.only.error": False}
-        self._client: Producer = open_client(Producer, address, settings, fixed)
-        self._client.poll(0)
-        self._poll_at, self._reporter = 0.0, self._report
-        self._detailed, self._closed = limits.detailed_confirms, threading.Event()
-        self._poller = threading.Thread(target=self._keep_polling, name="brokerlab-sender", daemon=True)
-        self._poller.start()
-
-    def _keep_polling(self) -> None:
-        while not self._closed.wait(0.005):
-            if time.monotonic() > self._poll_at + 0.005:
-                self._client.poll(0)
+        self._batch_bytes = first_batch_bytes(address, topic)
+        self._client = self._open_client()
+        self._restart: _Restart | None = None
+        self._accepting, self._closed = True, False
+        self._brief = not limits.detailed_confirms
+        self._keyless_refused = False  # since the last restart; if so, that explains an invalid batch
+        self._poll_at = 0.0
+        # One thread at a time collects reports, so they come in order. It also guards the change of client.
+        self._polling = threading.RLock()
+        self._reporter: int | None = None
+        self._needed = threading.Event()
+        threading.Thread(target=self._keep_polling, name="brokerlab-sender", daemon=True).start()
 
     def offer(self, record: Record, done: Done) -> bool:
-        report = MethodType(self._reporter, (record.id, done))  # as a partial, at a third of the cost
+        if (now := time.monotonic()) > self._poll_at:
+            self._poll_at = now + _POLL_SECONDS
+            self._collect(Producer.poll, 0)
+            if not self._needed.is_set():
+                self._needed.set()
+        if record.headers:
+            record = replace(record, headers=[(name, _wire_value(value)) for name, value in record.headers])
+        headers: Any = wire_headers(record) if record.headers or record.id is None else [(ID_HEADER, record.id)]
+        report = MethodType(_report, (self, done, now, record.id, record.headers))  # a partial costs three times this
+        shard = -1 if record.shard is None else record.shard
+        if not self._accepting:
+            if self._closed:
+                raise InputError("the producer is closed")
+            return self._hold_if_reporting(_Send(now, record, done))
         try:
-            if (now := time.monotonic()) > self._poll_at:
-                self._poll_at = now + _POLL_SECONDS
-                self._client.poll(0)
-            shard = -1 if record.shard is None else record.shard
-            self._client.produce(self._topic, record.body, record.key, shard, report, None, 0, wire_headers(record))
+            (client := self._client).produce(self._topic, record.body, record.key, shard, report, None, 0, headers)
         except BufferError:
             return False
-        except KafkaException as error:
-            if error.args[0].code() not in _PERMANENT:
-                raise translate(self._address, "send", error.args[0]) from None
-            report(error.args[0], None)
+        except KafkaException as failure:
+            error: KafkaError = failure.args[0]
+            if error.code() == KafkaError._FATAL:
+                with self._polling:
+                    if client is self._client and not self._closed:
+                        self._begin_restart().fatal = error.str()
+                return self._hold_if_reporting(_Send(now, record, done))
+            if error.code() not in _PERMANENT:
+                raise translate(self._address, "send", error) from None
+            self._fail(_Send(now, record, done), "refused", error.str(), permanent=True)
         return True
 
-    def _report(self, send: tuple[str | None, Done], error: KafkaError | None, message: Message | None) -> None:
-        identity, done = send
-        if error is not None:
-            refused = error.code() in _PERMANENT
-            reason = f"{self._address}, topic {self._topic}: {error.str()}"
-            done(Receipt(identity, "refused" if refused else "unknown", None, reason, refused))
-        elif not self._detailed:
-            done(CONFIRMED)
-        elif message is not None:
-            done(Receipt(identity, "confirmed", message.partition()))
-
     def wait(self) -> None:
-        self._client.poll(0.05)
+        self._refuse_to_wait_if_reporting()
+        if self._accepting:
+            self._collect(Producer.poll, _WAIT_SECONDS)
+        else:
+            time.sleep(_POLL_SECONDS)
 
     def flush(self, enough: Callable[[], bool] = bool) -> None:
-        while not enough() and self._client.flush(0.005):  # in steps, so that Ctrl-C is heard
-            pass
+        self._refuse_to_wait_if_reporting()
+        step = _POLL_SECONDS  # short at first, as the client's flush waits for everyone's records
+        while not enough() and self._has_open_sends():
+            if self._restart:
+                time.sleep(step)
+            else:
+                self._collect(Producer.flush, step, patience=step)
+            step = min(_WAIT_SECONDS, step * 1.5)
 
     def close(self) -> None:
-        self._closed.set()
-        self._poller.join()
-        self._client.purge()
-        self._client.flush(1)
-        self._client.close()
+        self._refuse_to_wait_if_reporting()
+        with self._polling:
+            if self._closed:
+                return
+            self._closed, self._accepting = True, False
+            self._needed.set()
+            self._client.purge()
+            self._collect(Producer.flush, 1)
+            restart, self._restart = self._restart, None
+            for send in restart.unsent if restart else ():
+                self._fail(send, "unknown", "the producer was closed")
+            self._client.close()
+
+    def _open_client(self) -> Producer:
+        address = replace(self._address, settings={**self._address.settings, "batch.size": self._batch_bytes})
+        client: Producer = open_client(Producer, address, self._settings, {"delivery.report.only.error": False})
+        client.poll(0)
+        return client
+
+    def _hold_if_reporting(self, send: _Send) -> bool:
+        """A send from within `on_receipt` cannot wait for the new client, as the restart waits for that call."""
+        if self._restart and self._reporting():
+            self._restart.unsent.append(send)
+            return True
+        return False
+
+    def _reporting(self) -> bool:
+        """Whether the caller is within a delivery report, as `on_receipt` is."""
+        return self._reporter == threading.get_ident()
+
+    def _refuse_to_wait_if_reporting(self) -> None:
+        if self._reporting():
+            raise InputError("on_receipt cannot wait for its own producer: no other send ends until it returns")
+
+    def _has_open_sends(self) -> bool:
+        if self._closed:
+            with self._polling:  # until `close` has ended them
+                return False
+        # A send moves from a client to the restart and on to the next client, so each is read in that order.
+        return bool(len(self._client) or self._restart or len(self._client))
+
+    def _collect(self, how: Callable[[Producer, float], int], seconds: float, patience: float = _WAIT_SECONDS) -> None:
+        """Hand out delivery reports for that long at most, unless another thread is busy doing so."""
+        # The client aborts the process if it is polled from within one of its own reports.
+        if self._reporting() or not self._polling.acquire(timeout=patience):
+            return
+        try:
+            self._reporter = threading.get_ident()
+            if len(self._client):
+                how(self._client, seconds)
+                self._poll_at = time.monotonic() + _POLL_SECONDS
+        except KafkaException as failure:
+            if not failure.args[0].fatal():
+                raise translate(self._address, "send", failure.args[0]) from None
+            self._begin_restart().fatal = failure.args[0].str()
+        finally:
+            self._reporter = None
+            self._polling.release()
+
+    def _keep_polling(self) -> None:
+        """Stands back while a caller polls: each report takes the GIL, which a busy caller seldom gives up."""
+        pause = _IDLE_POLL_SECONDS
+        while not self._closed:
+            try:
+                if self._restart:
+                    self._replace_client(self._restart)
+                elif time.monotonic() < self._poll_at + _POLL_SECONDS:
+                    pause = min(_WAIT_SECONDS, pause * 1.2)
+                else:
+                    pause = _IDLE_POLL_SECONDS
+                    self._needed.clear()
+                    self._collect(Producer.poll, 0)
+                    if time.monotonic() > self._poll_at and not self._has_open_sends():  # so `offer` will wake it
+                        self._needed.wait(0.5)
+            except BaseException:  # even an on_receipt that calls exit() must not end this thread
+                log.exception("sending to %s failed, and goes on", self._address)
+                time.sleep(0.2)
+            time.sleep(pause)
+
+    def _on_report(self, note: _Note, error: KafkaError | None, message: Message) -> None:
+        _, done, accepted, identity, headers = note
+        shard = message.partition()
+        if error is None:
+            if self._restart:
+                self._restart.last_stored[message.key()] = accepted
+            done(Receipt(identity, "confirmed", shard))
+        else:
+            record = Record(identity, message.key(), message.value(), headers, shard)
+            self._on_failure(_Send(accepted, record, done), error)
+
+    def _on_failure(self, send: _Send, error: KafkaError) -> None:
+        restart = self._restart
+        if error.code() in _TOO_LARGE and not fills_a_batch(send.record, self._batch_bytes):
+            self._begin_restart().batch_too_large = True
+            self._begin_restart().unsent.append(send)
+        elif error.code() == KafkaError._INVALID_DIFFERENT_RECORD:
+            self._begin_restart().unsent.append(send)
+        elif error.code() == KafkaError.INVALID_RECORD and send.record.key is not None:
+            self._begin_restart().unsent.append(send)
+            self._begin_restart().invalid[send.record] = error.str()
+        elif error.code() == KafkaError.INVALID_RECORD:
+            self._keyless_refused = True
+            self._fail(
+                send, "refused", f"{error.str()} (a compacted topic takes no event without a key)", permanent=True
+            )
+        elif error.code() in _PERMANENT:
+            self._fail(send, "refused", error.str(), permanent=True)
+        elif restart and restart.fatal:
+            self._fail(send, "unknown", f"the client met a fatal error and was replaced: {restart.fatal}")
+        elif restart and error.code() == KafkaError._PURGE_QUEUE:
+            restart.unsent.append(send)
+        else:
+            self._fail(send, "unknown", error.str())
+
+    def _fail(self, send: _Send, outcome: Outcome, cause: str, *, permanent: bool = False) -> None:
+        send.done(Receipt(send.record.id, outcome, None, f"{self._address}, topic {self._topic}: {cause}", permanent))
+
+    def _begin_restart(self) -> _Restart:
+        if not self._restart:
+            self._accepting = self._brief = False
+            self._restart = _Restart()
+            self._client.purge(in_flight=False, blocking=False)  # at once, lest later records overtake
+            self._needed.set()
+        return self._restart
+
+    def _replace_client(self, restart: _Restart) -> None:
+        while True:
+            with self._polling:
+                if self._closed:
+                    return
+                if not len(self._client):
+                    break
+                self._client.purge(in_flight=bool(restart.fatal))
+                self._collect(Producer.poll, 0)
+            time.sleep(_POLL_SECONDS)
+        if restart.fatal:
+            log.warning("%s: %s; going on with a new client", self._address, restart.fatal)
+        if restart.batch_too_large:
+            self._batch_bytes = smaller_batch_bytes(self._address, self._topic, self._batch_bytes)
+            restart.batch_too_large = False
+            log.info("the topic %s refused a batch, so batches now hold %d bytes", self._topic, self._batch_bytes)
+        with self._polling:
+            if self._closed:
+                return
+            old, self._client = self._client, self._open_client()
+            restart.unsent = deque(sorted(restart.unsent, key=attrgetter("accepted")))
+            self._reporter = threading.get_ident()
+            try:
+                while restart.unsent:
+                    self._send_again(restart.unsent.popleft(), restart)
+            finally:
+                self._reporter = None
+            self._keyless_refused = False
+            self._restart, self._accepting, self._brief = None, True, not self._limits.detailed_confirms
+        old.close()
+
+    def _send_again(self, send: _Send, restart: _Restart) -> None:
+        accepted, record, done = send
+        if record in restart.invalid and not self._keyless_refused:
+            self._fail(send, "refused", restart.invalid[record], permanent=True)
+        elif record.key is not None and restart.last_stored.get(record.key, 0) > accepted:
+            self._fail(send, "refused", "its batch was refused, and a later event of its key is stored already")
+        elif time.monotonic() > accepted + self._limits.timeout:
+            self._fail(send, "unknown", f"no confirm in {self._limits.timeout:g} s")
+        else:
+            shard = -1 if record.shard is None else record.shard
+            report = MethodType(_report, (self, done, accepted, record.id, record.headers))
+            try:
+                self._client.produce(self._topic, record.body, record.key, shard, report, None, 0, wire_headers(record))
+            except (BufferError, KafkaException) as error:
+                self._fail(send, "unknown", str(error))
+
+
+def _report(note: _Note, error: KafkaError | None, message: Message) -> None:
+    if error is None and note[0]._brief:
+        note[1](CONFIRMED)
+    else:
+        note[0]._on_report(note, error, message)
+
+
+def _wire_value(value: Any) -> str | bytes | None:
+    """Kafka's headers have no types, so a number or a table from AMQP goes as its text."""
+    return value if value is None or isinstance(value, str | bytes) else text(value)

@@ -105,7 +105,7 @@ class HandlerSends:
 
 
 current_handler: ContextVar[HandlerSends | None] = ContextVar("brokerlab_handler_sends", default=None)
-process.in_forked_child(lambda: current_handler.set(None))  # the child's sends are not the parent's event's
+process.at_fork(after_in_child=lambda: current_handler.set(None))  # no consumer waits for a child's sends
 
 
 def confirm_handler_sends() -> None:

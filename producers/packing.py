@@ -6,56 +6,73 @@ from collections.abc import Mapping
 from typing import Any
 
 from brokerlab.errors import InputError
+from brokerlab.producers import process
+from brokerlab.producers.headers import MAX_NAME_BYTES as MAX_NAME_BYTES
+from brokerlab.producers.headers import checked_headers, utf8
 from brokerlab.schemas.codecs import Codec
-from brokerlab.transport.record import PRIORITY_HEADER, Record
+from brokerlab.transport.record import PRIORITY_HEADER, BinaryKey, Headers, Record
 
-MAX_NAME_BYTES = 255
 MAX_ENVELOPE_BYTES = 32_000
 """The key and headers. AMQP carries them in one frame, which a dead letter's headers must fit in too."""
+TOMBSTONE = object()
+"""In place of a value, it makes a record with no body."""
 
-UserHeaders = Mapping[str, str | bytes]
+Key = str | bytes
+UserHeaders = Mapping[str, Any]
 
 
 class Packer:
-    def __init__(self, codec: Codec, size_limit: int) -> None:
-        self._codec, self._size_limit = codec, size_limit
-        self._prefix, self._counter = os.urandom(10).hex(), itertools.count(1)
+    def __init__(self, codec: Codec, size_limit: int, *, for_log: bool = False) -> None:
+        self._codec, self._size_limit, self._for_log = codec, size_limit, for_log
+        self._counter = itertools.count(1)
+        self._choose_prefix()
+        process.in_forked_child(self._choose_prefix)
+
+    def _choose_prefix(self) -> None:
+        """Each process makes ids under a random prefix of its own."""
+        self._prefix = os.urandom(10).hex()
+        self._pid = os.getpid()
 
     def pack(
-        self, value: Any, key: str | None, id: str | None, headers: UserHeaders | None, priority: int | None = None
+        self, value: Any, key: Key | None, id: str | None, headers: UserHeaders | None, priority: int | None = None
     ) -> Record:
         if id is None:
+            if self._pid != os.getpid():  # a server written in C may fork without telling Python
+                self._choose_prefix()
             id = f"{self._prefix}-{next(self._counter)}"
         elif type(id) is str and id.isascii() and 0 < len(id) <= MAX_NAME_BYTES:
             pass
-        elif not 0 < len(_utf8(id, "id")) <= MAX_NAME_BYTES:
+        elif not 0 < len(utf8(id, "id")) <= MAX_NAME_BYTES:
             raise InputError(f"the id must have 1 to {MAX_NAME_BYTES} bytes")
-        key_bytes = key.encode() if type(key) is str and key.isascii() else None if key is None else _utf8(key, "key")
+        key_bytes = key.encode() if type(key) is str and key.isascii() else None if key is None else _bytes_of(key)
         envelope = len(key_bytes) if key_bytes else 0
-        for name, content in headers.items() if headers else ():
-            if not 0 < len(_utf8(name, "name of a header")) <= MAX_NAME_BYTES:
-                raise InputError(f"the name of a header must have 1 to {MAX_NAME_BYTES} bytes")
-            if name.startswith("brokerlab-") or name in ("CC", "BCC"):
-                raise InputError(f"the header name {name} is reserved")
-            raw = content if isinstance(content, bytes) else _utf8(content, f"header {name}")
-            envelope += len(name.encode()) + len(raw) + 10
+        kept: Headers = ()
+        if headers:
+            kept, header_bytes = checked_headers(headers, for_log=self._for_log)
+            envelope += header_bytes
         if envelope > MAX_ENVELOPE_BYTES:
             raise InputError(f"the key and headers have {envelope:,} bytes; the limit is {MAX_ENVELOPE_BYTES:,}")
-        body = self._codec.encode(value)
-        size = len(body) + envelope + len(id)
+        if value is not TOMBSTONE:
+            body = self._codec.encode(value)
+            size = len(body) + envelope + len(id)
+        elif key is None:
+            raise InputError("a tombstone needs the key that it deletes")
+        else:
+            body, size = None, envelope + len(id)
         if size > self._size_limit:
             raise InputError(f"the event has {size:,} bytes; the limit is {self._size_limit:,}")
         if priority is not None:
             if not isinstance(priority, int) or not 0 <= priority <= 9:
                 raise InputError(f"the priority must be from 0 to 9, not {priority!r}")
-            headers = {**(headers or {}), PRIORITY_HEADER: str(int(priority))}
-        return Record(id, key_bytes, body, list(headers.items()) if headers else ())
+            kept = [*kept, (PRIORITY_HEADER, str(int(priority)))]
+        return Record(id, key_bytes, body, kept)
 
 
-def _utf8(value: object, what: str) -> bytes:
-    if not isinstance(value, str):
-        raise InputError(f"the {what} must be text, not {type(value).__name__}")
-    try:
-        return value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"the {what} is not valid Unicode") from None
+def _bytes_of(key: object) -> bytes:
+    if isinstance(key, BinaryKey):
+        return key.raw
+    if isinstance(key, bytes):
+        return key
+    if not isinstance(key, str):
+        raise InputError(f"the key must be text or bytes, not {type(key).__name__}")
+    return utf8(key, "key")

@@ -1,21 +1,37 @@
 """The producer: the same on every lane."""
 
+import sys
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 from brokerlab.errors import InputError
 from brokerlab.producers import process
 from brokerlab.producers.accounts import Accounts
-from brokerlab.producers.contract import BufferFull, Done, Receipt, Sender, SendError
-from brokerlab.producers.packing import Packer, UserHeaders
+from brokerlab.producers.contract import BufferFull, Done, Receipt, Sender, SendError, trouble_of
+from brokerlab.producers.packing import TOMBSTONE, Key, Packer, UserHeaders
 
 
 class Producer:
-    """Sends are pipelined. No failure is silent: the next `send`, `flush` or `close` raises SendError."""
+    """Sends are pipelined, and each belongs to its caller: a handler call, an asyncio task or a thread.
 
-    def __init__(self, sender: Sender, packer: Packer, on_receipt: Done | None = None) -> None:
-        self._sender, self._packer, self._closed = sender, packer, False
-        self._accounts = Accounts(sender, on_receipt)
-        process.start_callback_thread()
+    No failure is silent. The caller's next `send` or `flush` raises SendError, and `close` raises what nobody heard.
+    """
+
+    def __init__(
+        self,
+        sender: Sender,
+        packer: Packer,
+        on_receipt: Done | None = None,
+        connect_again: Callable[[], Sender] | None = None,
+    ) -> None:
+        """`connect_again` gives a forked child a sender of its own."""
+        self._packer, self._on_receipt, self._connect_again = packer, on_receipt, connect_again
+        self._closed, self._lock = False, threading.Lock()
+        self._sender = sender
+        self._session: _Session | None = _Session(self, sender, on_receipt)
+        process.in_forked_child(self._after_fork)
 
     def __enter__(self) -> Self:
         return self
@@ -27,7 +43,7 @@ class Producer:
         self,
         value: Any,
         *,
-        key: str | None = None,
+        key: Key | None = None,
         id: str | None = None,
         headers: UserHeaders | None = None,
         priority: int | None = None,
@@ -41,37 +57,105 @@ class Producer:
         if self._closed:
             raise InputError("the producer is closed")
         record = self._packer.pack(value, key, id, headers, priority)
-        account = self._accounts.of_caller()
+        accounts = (self._session or self._connect_in_child()).accounts
+        account = accounts.of_caller()
         while True:
             if account.failed:
-                _raise(self._accounts.tell_owner(account))
+                _raise(accounts.tell_owner(account))
             batch = account.batch
             batch.open.append(None)
-            accepted = False
             try:
-                accepted = self._sender.offer(record, batch.end)
-            finally:
-                if not accepted:
-                    batch.count_one_less()
-            if accepted:
-                return record.id or ""
+                if self._sender.offer(record, batch.done):
+                    return record.id or ""
+            except BaseException:
+                batch.end(None)
+                raise
+            batch.end(None)
             if not wait:
-                raise BufferFull("the send buffer is full")
+                raise BufferFull(": ".join(filter(None, ["the send buffer is full", trouble_of(self._sender)])))
             self._sender.wait()
 
+    def delete(self, key: Key, *, id: str | None = None, headers: UserHeaders | None = None, wait: bool = True) -> str:
+        """Send a tombstone: an event with no value, which says that the key is deleted. Otherwise as `send`."""
+        return self.send(TOMBSTONE, key=key, id=id, headers=headers, wait=wait)
+
     def flush(self) -> None:
-        """Return once the broker has confirmed the caller's events, or raise SendError for the rest."""
-        _raise(self._accounts.flush())
+        """Return once the broker has confirmed the caller's events, or raise SendError for the rest.
+
+        It also waits for what other threads and tasks have sent so far, unless they are in a `flush` themselves.
+        A caller that has sent nothing flushes on their behalf, and so hears of their failures.
+        """
+        if self._session:
+            _raise(self._session.accounts.flush())
 
     def close(self) -> None:
-        """Flush, then let go of the connection."""
-        if not self._closed:
+        """Wait for everyone's sends and let go of the connection. Raise SendError for failures that nobody heard."""
+        with self._lock:
             self._closed = True
+        if self._session:
+            self._session.close()
+            _raise(self._session.accounts.tell_closer())
+
+    def _after_fork(self) -> None:
+        """The parent's sends, and their outcomes, stay the parent's. The child connects at its first send."""
+        if self._session:
+            self._session.leave_to_parent()
+        self._session, self._lock = None, threading.Lock()
+
+    def _connect_in_child(self) -> "_Session":
+        with self._lock:
+            if not self._connect_again:
+                raise InputError("this producer was made before the process forked: make another in the child")
+            if self._closed:
+                raise InputError("the producer is closed")
+            if not self._session:
+                self._sender = self._connect_again()
+                self._session = _Session(self, self._sender, self._on_receipt)
+            return self._session
+
+
+class _Session:
+    """A producer's connection and open sends in one process. It outlives a producer that is dropped unclosed."""
+
+    def __init__(self, producer: Producer, sender: Sender, on_receipt: Done | None) -> None:
+        self.accounts = Accounts(sender, on_receipt)
+        self._closing, self._reporting = threading.RLock(), threading.Lock()
+        self._closed = False
+        process.start_callback_thread()
+        process.at_exit(self._flush_unattended)
+        self._when_dropped = weakref.finalize(producer, process.call_soon, self._close_in_background)
+        self._when_dropped.atexit = False
+
+    def close(self) -> None:
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            self._when_dropped.detach()
             try:
-                self._sender.flush()
+                self.accounts.sender.flush()
             finally:
-                self._sender.close()
-        _raise(self._accounts.tell_closer())
+                self.accounts.sender.close()
+                process.cancel_at_exit(self._flush_unattended)
+
+    def leave_to_parent(self) -> None:
+        self._when_dropped.detach()
+        process.keep_for_ever(self)
+
+    def _flush_unattended(self) -> None:
+        """The connection stays open, as an exit handler of the program's own may yet send."""
+        with self._reporting:
+            self.accounts.wait_for_everyone()
+            if failed := self.accounts.tell_unheard():
+                count = f"{len(failed):,} of its events"
+                print(f"brokerlab: a producer was never closed, and {count} were {SendError(failed)}", file=sys.stderr)
+
+    def _close_in_background(self) -> None:
+        def finish() -> None:
+            self._flush_unattended()
+            self.close()
+
+        threading.Thread(target=finish, name="brokerlab-closer", daemon=True).start()
 
 
 def _raise(failed: list[Receipt]) -> None:

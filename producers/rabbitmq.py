@@ -1,6 +1,8 @@
 """Sends records to RabbitMQ with pipelined confirms, and sends again what a lost connection left open."""
 
 import logging
+import math
+import re
 import threading
 import time
 from collections import OrderedDict, deque
@@ -12,7 +14,7 @@ from typing import Any
 
 from pika.spec import Basic
 
-from brokerlab.errors import BrokerError, BrokerlabError
+from brokerlab.errors import BrokerError, BrokerlabError, InputError
 from brokerlab.producers.contract import BUFFER_BYTES, CONFIRMED, Done, Limits, Outcome, Receipt
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Channel, Connection, Refused
@@ -24,6 +26,9 @@ Route = Callable[[Record], tuple[str, str, int]]
 
 IN_FLIGHT = 1000
 _TICK = 0.05
+_TOO_LARGE = re.compile(r"message size \d+ is larger than (?:configured )?max size (\d+)")
+_SIZE_LIMIT_SECONDS = 10.0
+"""How long to trust a size limit that the broker has told. An operator may raise it."""
 
 log = logging.getLogger("brokerlab")
 
@@ -43,8 +48,11 @@ class _Send:
 class RabbitSender:
     """With `ordered`, a key has one unconfirmed send at a time, so sending again never reorders it."""
 
-    def __init__(self, address: AmqpAddress, route: Route, limits: Limits, *, ordered: bool) -> None:
+    def __init__(
+        self, address: AmqpAddress, route: Route, limits: Limits, *, ordered: bool, lowest_priority: int = 0
+    ) -> None:
         self._address, self._route, self._limits, self._ordered = address, route, limits, ordered
+        self._lowest_priority = lowest_priority
         self._mode = TRANSIENT if limits.transient else PERSISTENT
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -56,13 +64,24 @@ class RabbitSender:
         self._channel: Channel | None = None
         self._pump_due = False
         self._pause, self._paused_until = _TICK, 0.0
-        self._trouble = ""
+        self._max_body, self._max_body_until = math.inf, 0.0
+        self._trouble, self._denied = "", False
         self._closed = threading.Event()
         self._keeper = threading.Thread(target=self._keep_connected, name="brokerlab-sender", daemon=True)
         self._keeper.start()
 
+    @property
+    def trouble(self) -> str:
+        """Why sends are held up, if that is known."""
+        channel = self._channel
+        if channel and (reason := channel.connection.blocked):
+            return f"RabbitMQ at {channel.connection.host} has an alarm and blocks publishers: it is {reason}"
+        return self._trouble
+
     def offer(self, record: Record, done: Done) -> bool:
         with self._lock:
+            if self._closed.is_set():
+                raise InputError("the producer is closed")
             if len(self._open) >= self._limits.buffer or self._bytes >= BUFFER_BYTES:
                 self._expire()
                 return False
@@ -106,11 +125,13 @@ class RabbitSender:
                 with Connection.connect(self._address, node) as connection:
                     node = connection.node + 1
                     self._serve(connection.channel())
-            except BrokerlabError as error:
+            except Exception as error:  # of any kind: no send would end without this thread
                 with self._changed:
                     if self._trouble != str(error):
-                        log.warning("%s; connecting again", error)
+                        log.warning("%s; connecting again", error, exc_info=not isinstance(error, BrokerlabError))
                     self._trouble = str(error)
+                    self._denied = type(error) is BrokerError  # a refused login, which waiting does not cure
+                    self._leave_channel(None)
                     self._expire()
                 self._closed.wait(0.2)
 
@@ -119,24 +140,33 @@ class RabbitSender:
         channel.call("confirm_delivery", partial(self._on_confirm, channel))
         with self._changed:
             self._channel, self._last_tag, self._pump_due, self._trouble = channel, 0, False, ""
+            self._denied = False
             self._schedule_pump()
+        alarm = None
         while not self._closed.wait(_TICK) and not channel.error:
+            if alarm != channel.connection.blocked and (alarm := channel.connection.blocked):
+                log.warning("%s; sends wait", self.trouble)
             with self._changed:
                 self._expire()
                 self._schedule_pump()
-        error: BrokerError | None = channel.error
         with self._changed:
-            self._channel = None
-            flying = [send for send in self._flying.values() if send in self._open]
-            self._flying.clear()
-            if isinstance(error, Refused):  # such as a missing exchange; which send caused it is not told
-                for send in flying:
-                    self._end(send, "unknown", str(error), permanent=True)
-                self._changed.notify_all()
-            else:
-                self._ready.extendleft(sorted(flying, key=attrgetter("deadline"), reverse=True))
-        if error:
-            raise error
+            self._leave_channel(channel.error)
+        if channel.error:
+            raise channel.error
+
+    def _leave_channel(self, error: BrokerError | None) -> None:
+        """Decide about the sends that the channel left unconfirmed. Most go again on the next one."""
+        self._channel = None
+        flying = [send for send in self._flying.values() if send in self._open]
+        self._flying.clear()
+        if too_large := _TOO_LARGE.search(str(error)):  # `_pump` now refuses just those that are over the limit
+            self._max_body, self._max_body_until = int(too_large[1]), time.monotonic() + _SIZE_LIMIT_SECONDS
+        elif isinstance(error, Refused):  # such as a missing exchange; which send caused it is not told
+            for send in flying:
+                self._end(send, "unknown", str(error), permanent=True)
+            self._changed.notify_all()
+            return
+        self._ready.extendleft(sorted(flying, key=attrgetter("deadline"), reverse=True))
 
     def _schedule_pump(self) -> None:
         if self._channel and self._ready and not self._pump_due:
@@ -152,14 +182,21 @@ class RabbitSender:
                 return
             publish, mode = channel.raw.basic_publish, self._mode
             to_accepted = time.time() - time.monotonic() - self._limits.timeout
+            max_body = self._max_body if time.monotonic() < self._max_body_until else math.inf
             while self._ready and len(self._flying) < IN_FLIGHT:
                 send = self._ready.popleft()
-                if send in self._open:
+                if send not in self._open:
+                    continue
+                if len(body := send.record.body or b"") > max_body:
+                    reason = f"it has {len(body):,} bytes, and the max_message_size of {self._address} is {max_body:,}"
+                    self._end(send, "refused", reason, permanent=True)
+                    self._changed.notify_all()
+                else:
                     send.published, send.returned = True, False
                     self._last_tag += 1
                     self._flying[self._last_tag] = send
-                    properties = properties_of(send.record, mode, send.deadline + to_accepted)
-                    publish(send.exchange, send.routing_key, send.record.body or b"", properties, True)
+                    properties = properties_of(send.record, mode, send.deadline + to_accepted, self._lowest_priority)
+                    publish(send.exchange, send.routing_key, body, properties, True)
 
     def _on_return(self, _: object, method: Any, properties: Any, body: bytes) -> None:
         with self._changed:
@@ -202,12 +239,12 @@ class RabbitSender:
             self._paused_until, self._pause = now + self._pause, min(0.5, self._pause * 2)
 
     def _expire(self) -> None:
-        waited = f"{self._address} gave no confirm in {self._limits.timeout:g} s"
-        self._give_up(time.monotonic(), f"{waited}: {self._trouble}" if self._trouble else waited)
+        waited, trouble = f"{self._address} gave no confirm in {self._limits.timeout:g} s", self.trouble
+        self._give_up(time.monotonic(), f"{waited}: {trouble}" if trouble else waited)
 
     def _give_up(self, until: float, reason: str) -> None:
         while self._open and (send := next(iter(self._open))).deadline <= until:
-            self._end(send, "unknown" if send.published else "refused", reason)
+            self._end(send, "unknown" if send.published else "refused", reason, permanent=self._denied)
             self._changed.notify_all()
         while self._ready and self._ready[0] not in self._open:
             self._ready.popleft()

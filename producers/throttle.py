@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from brokerlab.errors import BrokerError, Unreachable
-from brokerlab.producers.contract import Done, Sender
+from brokerlab.producers.contract import Done, Sender, trouble_of
 from brokerlab.transport.record import Record
 
 _ASK_SECONDS = 0.05
@@ -20,6 +20,11 @@ class Throttle:
         self._allowance = 0
         self._next_ask = 0.0
         self._untold_since: float | None = None
+
+    @property
+    def trouble(self) -> str:
+        lagging = f"the group's backlog has reached {self._limit:,}" if self._allowance <= 0 else ""
+        return trouble_of(self._sender) or lagging
 
     def offer(self, record: Record, done: Done) -> bool:
         with self._lock:

@@ -1,7 +1,9 @@
 """An event as bytes, the same for both brokers."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 Headers = Collection[tuple[str, Any]]
@@ -26,8 +28,18 @@ class Record:
 
 
 def text(value: Any) -> str:
-    """A header's value as text, whatever type the writer gave it."""
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    """A header's value as text, whatever type the writer gave it. A table, an array or a bool reads as JSON."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, dict | list | bool):
+        return json.dumps(_with_text_keys(value), ensure_ascii=False, default=text)
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {text(name): _with_text_keys(each) for name, each in value.items()}
+    return [_with_text_keys(each) for each in value] if isinstance(value, list) else value
 
 
 class BinaryKey(str):
