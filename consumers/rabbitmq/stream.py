@@ -122,19 +122,26 @@ class StreamSource(AmqpSource):
             for each in arrivals:
                 self._take_token(shard, each.token, Checkpoint.parse(each.body or b"", each.properties.headers))
             return []
-        deliveries, progress = [], shard.progress if subscription is shard.reader else None
         for delivery in arrivals:
             delivery.returns = 0
-            if progress is not None:
-                delivery.offset = offset = delivery.properties.headers[OFFSET_HEADER]
-                if offset != shard.expected:
-                    self._report_gap(shard, progress, offset)
-                shard.expected = offset + 1
-                delivery.id = delivery.id or f"{self._topic}:{shard.number}:{offset}"
-                if not progress.deliver(offset):
-                    subscription.settle([delivery.token], "done")
-                    continue
-            deliveries.append(delivery)
+        if subscription is not shard.reader or (progress := shard.progress) is None:
+            return arrivals
+        offsets = []
+        for delivery in arrivals:
+            delivery.offset = offset = delivery.properties.headers[OFFSET_HEADER]
+            delivery.id = delivery.id or f"{self._topic}:{shard.number}:{offset}"
+            offsets.append(offset)
+        if offsets[0] == shard.expected and progress.deliver_all(offsets):
+            shard.expected = offsets[-1] + 1
+            return arrivals
+        deliveries = []
+        for offset, delivery in zip(offsets, arrivals, strict=True):
+            self._report_gap(shard, progress, offset)
+            shard.expected = offset + 1
+            if progress.deliver(offset):
+                deliveries.append(delivery)
+            else:
+                subscription.settle([delivery.token], "done")
         return deliveries
 
     def _report_gap(self, shard: _Shard, progress: OffsetTracker, offset: int) -> None:

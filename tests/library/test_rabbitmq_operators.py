@@ -34,11 +34,12 @@ def evaluate(cluster, *expressions):
     cluster.control(0, "eval", ", ".join(expressions) + ".")
 
 
-def new_account(user):
-    """It may read and write everything, and configure nothing."""
+def new_account(user, write=".*", read=".*"):
+    """It may configure nothing."""
+    patterns = f'<<"^$">>, <<"{write}">>, <<"{read}">>'
     return (
         f'rabbit_auth_backend_internal:add_user(<<"{user}">>, <<"{PASSWORD}">>, <<>>), '
-        f'rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"/">>, <<"^$">>, <<".*">>, <<".*">>, <<>>)'
+        f'rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"/">>, {patterns}, <<>>)'
     )
 
 
@@ -74,15 +75,28 @@ def test_sends_to_new_queues_survive_an_immediate_kill_of_a_new_node():
 
 
 @lanes(*RABBIT)
-def test_an_account_that_may_not_configure_sends_consumes_and_redrives(make_topic, rabbit):
-    make_topic().create()
-    topic = make_topic(rabbitmq=address_for(rabbit, "worker"), queue_arguments={"x-max-length-bytes": 10**9})
-    send(topic, range(10))
-    with running(topic, refuse):
-        until(lambda: len(list(topic.dead_letters("g"))) == 10)
-    assert len(topic.redrive("g")) == 10
-    assert sorted(numbers(take(topic, 10))) == list(range(10))
-    assert topic.backlog("g") == 0
+def test_each_role_works_with_the_permissions_that_the_manual_lists(make_topic, rabbit, lane):
+    (owner := make_topic()).create()
+    prefix, on_stream = owner.lane.name(), lane == "rabbitmq-stream"
+    own, default, shards = f"^{prefix}:g(:|$)", "^amq.default$", f"^{prefix}(::[0-9]+)?$"
+    reads = f"{own}|{shards}" if on_stream else own
+    roles = {
+        "producer": (shards, "^$"),
+        "consumer": (f"{own}|{default}" if on_stream else own, reads),
+        "redrive": (default, reads),
+        "watch": ("^$", reads),
+    }
+    evaluate(rabbit, *(new_account(owner.name + role, *patterns) for role, patterns in roles.items()))
+    producer, consumer, redrive, watch = (
+        make_topic(rabbitmq=address_for(rabbit, owner.name + role), queue_arguments={"x-max-length-bytes": 10**9})
+        for role in roles
+    )
+    send(producer, range(10))
+    with running(consumer, refuse):
+        until(lambda: len(list(watch.dead_letters("g"))) == 10)
+    assert len(redrive.redrive("g")) == 10
+    assert sorted(numbers(take(consumer, 10))) == list(range(10))
+    until(lambda: watch.backlog("g") == 0)
 
 
 @lanes("rabbitmq-keyed")
