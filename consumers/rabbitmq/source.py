@@ -1,7 +1,6 @@
 """What the RabbitMQ sources share: a connection that comes back, and the mail that it brings."""
 
 import logging
-import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -31,7 +30,8 @@ class AmqpSource(ABC):
         self._subscriptions: set[Subscription] = set()
         self._stirred = self._needs_repair = self._in_alarm = False
         self._trouble = ""
-        self._refused_since = self._refused_at = -math.inf
+        self._connected_at = 0.0
+        self._refused_since: float | None = None
 
     @abstractmethod
     def _join(self) -> None:
@@ -144,7 +144,7 @@ class AmqpSource(ABC):
             self._repair()
             self._needs_repair = False
         self._connection = Connection.connect(self._address, self._node)
-        self._connection.waits_for_alarms = False
+        self._connection.waits_for_alarms, self._connected_at = False, time.monotonic()
         self._node = self._connection.node + 1
         self._join()
         self._trouble = ""
@@ -155,17 +155,15 @@ class AmqpSource(ABC):
             self._in_alarm = True
             self._listener.release(self._subscriptions)
             return
+        if self._connection and time.monotonic() - self._connected_at > REFUSED_SECONDS:  # all was well meanwhile
+            self._refused_since = None
         self._give_up_connection()
         code = error.code if isinstance(error, Refused) else None
         self._needs_repair |= isinstance(error, Cancelled) or code == NOT_FOUND
         refused = not isinstance(error, Unreachable) and code in (None, FORBIDDEN)
-        if refused:
-            now = time.monotonic()
-            if now - self._refused_at > REFUSED_SECONDS:
-                self._refused_since = now
-            if now - self._refused_since > REFUSED_SECONDS:
-                raise error
-            self._refused_at = now
+        self._refused_since = (self._refused_since or time.monotonic()) if refused else None
+        if self._refused_since and time.monotonic() - self._refused_since > REFUSED_SECONDS:
+            raise error
         if self._trouble != str(error):
             log.warning("%s; connecting again", error)
         self._trouble = str(error)
