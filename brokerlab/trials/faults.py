@@ -12,8 +12,6 @@ from brokerlab.trials.crew import Crew, Inconclusive, Worker
 from brokerlab.trials.kill_points import CUT
 from brokerlab.trials.roles import OUTAGE_FILE
 
-_YOUNG_SECONDS = 2
-"""RabbitMQ 4.2, killed just after it creates a quorum queue, restarts without that queue. No story is about that."""
 _CAVEATS = {
     "kill-node": "SIGKILL leaves the page cache, so this is no power cut and says nothing of fsync.",
     "freeze-node": "A frozen node on loopback stands for a hang. It is no network partition.",
@@ -25,8 +23,6 @@ class Faults:
     def __init__(self, crew: Crew, cluster: Cluster | None) -> None:
         self._crew, self._cluster = crew, cluster
         self._told: set[str] = set()
-        self.created_at = 0.0
-        """When the trial last created a queue."""
 
     @property
     def cluster(self) -> Cluster:
@@ -41,7 +37,6 @@ class Faults:
             return lane.admin.leaders(topic.name)[shard]
         assert isinstance(lane, RabbitLane)
         assert isinstance(cluster, RabbitCluster)
-        self._let_queues_age()  # now, so that a kill which follows is not held up
         listing = cluster.control(0, "list_queues", "--silent", "name", "leader", "pid")
         found = re.search(rf"^{re.escape(lane.store(group, shard))}\s.*?rabbit(\d)@", listing, re.MULTILINE)
         if not found:
@@ -49,7 +44,6 @@ class Faults:
         return int(found[1])
 
     def kill_node(self, node: int) -> None:
-        self._let_queues_age()
         self._record("kill-node", f"node-{node}")
         self.cluster.kill(node)
 
@@ -103,10 +97,6 @@ class Faults:
     def restore_dependency(self) -> None:
         self._crew.record("repair", target="dependency")
         (self._crew.folder / OUTAGE_FILE).unlink(missing_ok=True)
-
-    def _let_queues_age(self) -> None:
-        if isinstance(self.cluster, RabbitCluster):
-            self._crew.pause(max(0, self.created_at + _YOUNG_SECONDS - self._crew.record.now()))
 
     def _record(self, kind: str, target: str) -> None:
         self._crew.record("fault", kind=kind, target=target)

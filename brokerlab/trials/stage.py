@@ -72,7 +72,6 @@ class Stage:
         """`owed_from` is how many events precede `start`. The stage knows that itself for the start and the end."""
         self.groups.append(group)
         self._topic(group).create_group(group, start)
-        self.faults.created_at = self.now()
         if self._topology.auto_delete:
             make_auto_delete(self._topic(group), group)
         if owed_from is None:
