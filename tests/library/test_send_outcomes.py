@@ -181,7 +181,8 @@ def test_dead_letters_and_redrives_fit_their_topics_limits(make_topic):
 @lanes("kafka")
 class TestOnAKafkaWithAccessControl:
     @pytest.fixture(scope="class")
-    def brokers(self):
+    @classmethod
+    def brokers(cls):
         settings = {
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
             "allow.everyone.if.no.acl.found": "true",
@@ -236,7 +237,8 @@ class TestOnAKafkaWithAccessControl:
 @pytest.mark.xdist_group("strict-rabbitmq")
 class TestOnARabbitMQWithLimits:
     @pytest.fixture(scope="class")
-    def brokers(self):
+    @classmethod
+    def brokers(cls):
         with local.temporary(["rabbitmq"], print, settings={"rabbitmq": {"max_message_size": 50_000}}) as started:
             yield started
 
