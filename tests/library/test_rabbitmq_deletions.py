@@ -49,6 +49,7 @@ def test_a_queue_that_is_deleted_under_its_consumer_is_made_again(topic, make_to
 
 
 @lanes(*RABBIT)
+@pytest.mark.quick_on("rabbitmq-keyed")
 def test_a_consumer_whose_topic_is_deleted_raises(topic, monkeypatch):
     monkeypatch.setattr(source, "REFUSED_SECONDS", 0.5)
     send(topic, [0])

@@ -31,6 +31,7 @@ def send_sized(topic, sizes):
 
 
 @lanes(*RABBIT)
+@pytest.mark.quick_on("rabbitmq-keyed", "rabbitmq-stream")
 @pytest.mark.usefixtures("_small_limit")
 @pytest.mark.parametrize("small", [0, 100])
 def test_large_events_are_held_within_the_limit_also_after_small_ones(make_topic, small):

@@ -161,7 +161,7 @@ class RabbitLane(Lane):
             shard = next(turns) % shards if record.key is None else murmur2(record.key, shards)
             return exchanges[shard], "", shard
 
-        return RabbitSender(self.address, route, limits, ordered=self.sharded)
+        return RabbitSender(self.address, route, limits, ordered=self.sharded, lowest_priority=self.lowest_priority)
 
     def letter_writer(self, group: str) -> DeadLetterWriter:
         way = (self.name(group, "dlq"), "", 0)

@@ -1,0 +1,15 @@
+"""What keeps RabbitMQ 4.3 behaving as 4.2 does, as far as a 4.2 broker can show it."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("lane", "sent"),
+    [("rabbitmq-classic", [0, 3, 9]), ("rabbitmq-quorum", [4, 4, 9]), ("rabbitmq-keyed", [4, 4, 9])],
+)
+def test_no_priority_puts_an_event_behind_the_unmarked_ones_of_a_quorum_queue(topic, sent):
+    with topic.producer() as producer:
+        for priority in (0, 3, 9, None):
+            producer.send(1, key="k", id=str(priority), priority=priority)
+    priorities = {record.id: record.properties.priority for record in topic.lane.drain("g")}
+    assert priorities == dict(zip(["0", "3", "9", "None"], [*sent, None], strict=True))
