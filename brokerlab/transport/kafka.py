@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -46,8 +48,27 @@ DENIED = {
     KafkaError.GROUP_AUTHORIZATION_FAILED,
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
 }
+_MEMBER_SETTINGS = {
+    "auto.commit.interval.ms",
+    "group.instance.id",
+    "group.protocol",
+    "group.remote.assignor",
+    "heartbeat.interval.ms",
+    "max.poll.interval.ms",
+    "partition.assignment.strategy",
+    "session.timeout.ms",
+}
 
 log = logging.getLogger("brokerlab")
+
+
+class Denied(BrokerError):
+    """The cluster refused the login, or the account lacks a permission."""
+
+
+def without_membership(address: KafkaAddress) -> KafkaAddress:
+    """The address for a client that is not one of the group's consumers, so that their settings do not apply."""
+    return replace(address, settings={k: v for k, v in address.settings.items() if k not in _MEMBER_SETTINGS})
 
 
 def open_client(
@@ -61,10 +82,7 @@ def open_client(
         if str(address.settings.get(name, value)).lower() != str(value).lower():
             raise InputError(f"the Kafka setting {name} is brokerlab's own and cannot be changed")
 
-    def report(error: KafkaError) -> None:
-        level = logging.WARNING if error.code() in {KafkaError._ALL_BROKERS_DOWN, *DENIED} else logging.INFO
-        log.log(level, "%s: %s", address, error.str())
-
+    report = partial(log_error, address)
     config = {**_DEFAULTS, "error_cb": report, **(defaults or {}), **address.settings, **(fixed or {})}
     try:
         return kind(config)
@@ -72,9 +90,15 @@ def open_client(
         raise InputError(f"bad Kafka setting: {error.args[0].str()}") from None
 
 
+def log_error(address: KafkaAddress, error: KafkaError) -> None:
+    level = logging.WARNING if error.code() in {KafkaError._ALL_BROKERS_DOWN, *DENIED} else logging.INFO
+    log.log(level, "%s: %s", address, error.str())
+
+
 def translate(address: KafkaAddress, doing: str, error: KafkaError) -> BrokerError:
-    kind = Unreachable if error.code() in _TRANSIENT else BrokerError
-    return kind(f"{address}: cannot {doing}: {error.str()}")
+    kind = Unreachable if error.code() in _TRANSIENT else Denied if error.code() in DENIED else BrokerError
+    hint = " (in an address, write a % in the user name or password as %25)"
+    return kind(f"{address}: cannot {doing}: {error.str()}{hint if error.code() == KafkaError._AUTHENTICATION else ''}")
 
 
 def wire_headers(record: Record) -> list[tuple[str, Any]]:

@@ -1,13 +1,28 @@
 """A Kafka dead letter has Spring Kafka's headers, so that either side reads the other's letters."""
 
+import logging
+import os
+import re
 import struct
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from brokerlab.consumers.contract import Delivery, Failure
 from brokerlab.consumers.dead_letters import FORMAT, OURS, SPRING, DeadLetter, Origin, header_number, original_headers
+from brokerlab.errors import BrokerError, Unreachable
+from brokerlab.producers.contract import Receipt, Sender, send_all
 from brokerlab.transport.record import Record, text
 
+GROUP_HEADER = SPRING + "original-consumer-group"
+PART_HEADER = OURS + "part"
+"""`NAME:N:COUNT` on each part of a letter whose value had to be split."""
+_SMALLEST_PART = 256
+_RETRYABLE = ("kafka_original-", "kafka_exception-", "retry_topic-")
+"""The headers that Spring's @RetryableTopic writes in place of `kafka_dlt-*`."""
 _TIMESTAMP_TYPES = {0: "NoTimestampType", 1: "CreateTime", 2: "LogAppendTime"}
+
+log = logging.getLogger("brokerlab")
 
 
 def kafka_letter(delivery: Delivery, failure: Failure, group_id: str) -> Record:
@@ -29,8 +44,70 @@ def kafka_letter(delivery: Delivery, failure: Failure, group_id: str) -> Record:
     return Record(delivery.id, delivery.key, delivery.body, headers)
 
 
+def parts_group(group_id: str) -> str:
+    """The group that the parts of a letter name. A reader that cannot join them takes them for another group's."""
+    return f"{group_id}:parts"
+
+
+class KafkaLetterWriter:
+    """Opens its sender at the first letter, and makes each letter fit the dead-letter topic's size limit."""
+
+    def __init__(self, connect: Callable[[], Sender], group_id: str, partitions: int) -> None:
+        self._connect, self._group_id, self._partitions = connect, group_id, partitions
+        self._sender: Sender | None = None
+        self._opening = threading.Lock()
+
+    def write(self, delivery: Delivery, failure: Failure) -> None:
+        for tries, records in enumerate(self._ever_smaller(delivery, failure)):
+            if (refusal := self._send(records)) is None:
+                if tries:
+                    log.warning("the dead letter of event %r was too large, so it has no stack trace", delivery.id)
+                return
+            if not (refusal.permanent and re.search("large|size", refusal.reason)):
+                break
+        assert refusal
+        why = f"cannot write the dead letter of event {delivery.id!r}: {refusal.reason}"
+        raise BrokerError(why) if refusal.permanent else Unreachable(why)
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
+
+    def _send(self, records: list[Record]) -> Receipt | None:
+        """The receipt of the first that is not confirmed."""
+        with self._opening:
+            self._sender = self._sender or self._connect()
+        receipts = (send_all(self._sender, [record])[0] for record in records)
+        return next((receipt for receipt in receipts if receipt.outcome != "confirmed"), None)
+
+    def _ever_smaller(self, delivery: Delivery, failure: Failure) -> Iterator[list[Record]]:
+        """The whole letter, then without its trace, then with a short message too, then in more and more parts."""
+        yield [kafka_letter(delivery, failure, self._group_id)]
+        yield [kafka_letter(delivery, replace(failure, trace=""), self._group_id)]
+        brief = replace(failure, trace="", message=failure.message[:100])
+        yield [kafka_letter(delivery, brief, self._group_id)]
+        letter, body = kafka_letter(delivery, brief, parts_group(self._group_id)), delivery.body or b""
+        size, shard = len(body), None if delivery.key else (delivery.shard or 0) % self._partitions
+        while (size := (size + 1) // 2) >= _SMALLEST_PART:
+            name, parts = os.urandom(8).hex(), [body[at : at + size] for at in range(0, len(body), size)]
+            yield [
+                replace(
+                    letter, body=part, headers=[*letter.headers, (PART_HEADER, f"{name}:{n}:{len(parts)}")], shard=shard
+                )
+                for n, part in enumerate(parts)
+            ]
+
+
 def read_kafka_letter(position: str, record: Record) -> DeadLetter:
-    found = dict(record.headers)  # Spring appends at each failure, so the last counts
+    found, own = dict(record.headers), original_headers(record.headers)  # Spring appends, so the last counts
+    prefix, attempts = SPRING, header_number(found.get(OURS + "attempts"))
+    if SPRING + "original-topic" not in found and any(name.startswith(_RETRYABLE) for name in found):
+        # Each retry topic may add its own origin and group. The first are those of the topic that the event came by.
+        firsts = {name: value for name, value in reversed(list(record.headers)) if "original-" in name}
+        prefix, found = "kafka_", found | firsts
+        own = [(name, value) for name, value in own if not name.startswith(_RETRYABLE)]
+        if next_attempt := found.get("retry_topic-attempts"):
+            attempts = int.from_bytes(next_attempt) - 1
 
     def words(name: str) -> str | None:
         return None if found.get(name) is None else text(found[name])
@@ -40,15 +117,15 @@ def read_kafka_letter(position: str, record: Record) -> DeadLetter:
 
     return DeadLetter(
         position,
-        replace(record, headers=original_headers(record.headers)),
+        replace(record, headers=own),
         Origin(
-            words(SPRING + "original-topic"),
-            number(SPRING + "original-partition"),
-            number(SPRING + "original-offset"),
+            words(prefix + "original-topic"),
+            number(prefix + "original-partition"),
+            number(prefix + "original-offset"),
         ),
-        words(SPRING + "original-consumer-group"),
-        header_number(found.get(OURS + "attempts")),
-        words(SPRING + "exception-fqcn") or "",
-        words(SPRING + "exception-message") or "",
-        words(SPRING + "exception-stacktrace") or "",
+        words(GROUP_HEADER),
+        attempts,
+        words(prefix + "exception-fqcn") or "",
+        words(prefix + "exception-message") or "",
+        words(prefix + "exception-stacktrace") or "",
     )

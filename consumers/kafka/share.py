@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from confluent_kafka import AcknowledgeType, KafkaException, ShareConsumer
 
-from brokerlab.consumers.contract import Delivery, Settlement, SourceListener
-from brokerlab.consumers.kafka.source import delivery_of
+from brokerlab.consumers.contract import READ_AHEAD_BYTES, Delivery, Settlement, SourceListener
+from brokerlab.consumers.kafka.health import HealthCheck
+from brokerlab.consumers.kafka.messages import delivery_of
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate
 
@@ -33,6 +34,7 @@ class Share:
     topic: str
     group_id: str
     delivery_limit: int
+    topic_id: str | None
 
 
 @dataclass
@@ -49,7 +51,6 @@ class ShareSource:
     """
 
     can_requeue = True
-    max_hold_seconds: float | None = 20.0
 
     def __init__(self, address: KafkaAddress, shares: list[Share], prefetch: int, *, automatic: bool) -> None:
         self._automatic = automatic
@@ -57,15 +58,21 @@ class ShareSource:
         self._address, self._shares, self._prefetch = replace(address, settings=settings), shares, prefetch
         self._members: dict[str, _Member] = {}
         self._settled = threading.Event()
+        self._health = HealthCheck(address, {share.topic: share.topic_id for share in shares})
 
     def set_holding(self, since: float | None) -> None:
-        self._holding_since = since
+        """A share group has no commits to carry it."""
 
     def open(self, listener: SourceListener) -> None:
         for share in self._shares:
             mode = "implicit" if self._automatic else "explicit"
             fixed = {"group.id": share.group_id, "share.acknowledgement.mode": mode}
-            defaults = {"max.poll.records": self._prefetch, "fetch.wait.max.ms": 200}
+            defaults = {
+                "max.poll.records": self._prefetch,
+                "fetch.wait.max.ms": 200,
+                "fetch.max.bytes": READ_AHEAD_BYTES // 4,
+                "error_cb": self._health.on_error,
+            }
             client = open_client(ShareConsumer, self._address, defaults, fixed)
             self._members[share.topic] = _Member(share, client)
             client.subscribe([share.topic])
@@ -73,6 +80,7 @@ class ShareSource:
 
     def poll(self, timeout: float) -> list[Delivery]:
         self._settled.clear()
+        self._health.check()
         main, *others = self._members.values()
         deliveries = [delivery for member in others for delivery in self._fetch(member, 0)]
         if not main.held:
@@ -101,12 +109,15 @@ class ShareSource:
                 except KafkaException as failure:
                     self._report("acknowledge, so events may repeat", failure)
 
+    def look_ahead(self) -> None:
+        """The client fetches nothing while any event of a batch is open."""
+
     def shards(self) -> None:
         return None
 
     def caught_up(self) -> bool:
         """The client cannot ask, so this goes by silence."""
-        return time.monotonic() > self._quiet_at
+        return time.monotonic() > self._quiet_at and not self._health.in_doubt
 
     def wake(self) -> None:
         if not self._settled.is_set():
@@ -116,6 +127,7 @@ class ShareSource:
         try:
             self.commit(wait=True)
         finally:
+            self._health.close()
             # The preview client's close can wait for ever. The acks are in, so a member is given up instead.
             closers = [threading.Thread(target=each.client.close, daemon=True) for each in self._members.values()]
             deadline = time.monotonic() + _CLOSE_SECONDS

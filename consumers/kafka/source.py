@@ -4,84 +4,45 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from brokerlab.consumers.contract import Delivery, Settlement, SourceListener, by_feed
-from brokerlab.consumers.core.offsets import OffsetTracker
+from brokerlab.consumers.kafka.commits import Commit
+from brokerlab.consumers.kafka.health import HealthCheck
+from brokerlab.consumers.kafka.messages import deliveries_of, delivery_of
+from brokerlab.consumers.kafka.partitions import Feed, Partition, ReadAhead
+from brokerlab.consumers.kafka.placing import Placer, RedriveProgress, Subscription, count_removed
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import KafkaAddress
-from brokerlab.transport.kafka import DENIED, ID_HEADER, REQUEST_SECONDS, identify, open_client, translate
-
-Feed = tuple[str | None, int | None]
+from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate
 
 COMMIT_SECONDS = 0.1
-_QUEUE = 1000
-_PAUSE_AFTER_SECONDS = 0.2
 
 log = logging.getLogger("brokerlab")
 
 
-def delivery_of(message: Message, topic: str) -> Delivery:
-    identity, headers = identify(message)
-    source, shard = message.topic(), message.partition()
-    offset = message.offset() if source == topic else None
-    return Delivery(identity, message.key(), message.value(), headers, shard, None, offset, (source, shard), message)
-
-
-def _deliveries(messages: Sequence[Any], offsets: Sequence[int], feed: Feed, topic: str) -> list[Delivery]:
-    """The same as `delivery_of`, and quicker for the usual event, whose one header is its id."""
-    if feed[0] != topic:
-        return [delivery_of(message, topic) for message in messages]
-    deliveries, shard = [], feed[1]
-    for message, offset in zip(messages, offsets, strict=True):
-        try:
-            ((name, identity),) = message.headers()
-            if name == ID_HEADER and (identity := identity.decode()):
-                message.set_headers(None)  # two objects fewer for the garbage collector to visit
-                key, body = message.key(), message.value()
-                deliveries.append(Delivery(identity, key, body, (), shard, None, offset, feed, message))
-                continue
-        except (AttributeError, TypeError, ValueError, SystemError):
-            pass
-        deliveries.append(delivery_of(message, topic))
-    return deliveries
-
-
-@dataclass
-class _Partition:
-    progress: OffsetTracker
-    committed: tuple[int, str] | None
-    """What the broker is known to hold."""
-    sent: tuple[int, str] | None
-    fetched: list[Message] = field(default_factory=list)
-    """Taken from the client, and waiting for room in the prefetch."""
-    full_since: float | None = None
-    paused: bool = False
-    end: int | None = None
-    """Where the log ends, if nothing has come since the client said so."""
-
-
 class KafkaSource:
-    """Reads `topic` and the group's `redrive` topic. Range assignment gives their like partitions one owner."""
+    """Reads a topic and the group's redrive topic. Range assignment gives their like partitions one owner."""
 
     can_requeue = False
-    max_hold_seconds: float | None = None
 
     def __init__(
-        self, address: KafkaAddress, topic: str, redrive: str, group_id: str, prefetch: int, *, automatic: bool
+        self, address: KafkaAddress, reads: Subscription, redriven: RedriveProgress, prefetch: int, *, automatic: bool
     ) -> None:
-        self._address, self._topic, self._redrive, self._prefetch = address, topic, redrive, prefetch
-        self._group_id, self._automatic = group_id, automatic
-        self._partitions: dict[Feed, _Partition] = {}
+        self._address, self._reads, self._topic = address, reads, reads.topic
+        self._redriven, self._prefetch, self._automatic = redriven, prefetch, automatic
+        self._partitions: dict[Feed, Partition] = {}
         self._gained: set[Feed] = set()
+        self._read_ahead, self._health = ReadAhead(), HealthCheck(address, reads.topic_ids)
         self._settled = threading.Event()
-        self._commit_at, self._sending = 0.0, False
+        self._commit_at, self._sending, self._metadata_fits = 0.0, False, True
+        self._placer = Placer(address, reads, redriven, self._partitions)
+        self._holding_since: float | None = None
         self._denied: BrokerError | None = None
         self._joined_at: float | None = None
         self._client: Consumer | None = None
@@ -93,6 +54,7 @@ class KafkaSource:
         self._listener = listener
         defaults = {
             "auto.offset.reset": "earliest",
+            "error_cb": self._health.on_error,
             "queued.max.messages.kbytes": 8192,
             "queued.min.messages": 20_000,
             "fetch.queue.backoff.ms": 10,
@@ -108,20 +70,22 @@ class KafkaSource:
                 "heartbeat.interval.ms": 500,
             }
         fixed = {
-            "group.id": self._group_id,
+            "group.id": self._reads.group_id,
             "enable.auto.commit": self._automatic,
             "enable.auto.offset.store": self._automatic,
             "enable.partition.eof": True,
             "on_commit": self._on_commit,
         }
         self._client = open_client(Consumer, self._address, defaults, fixed)
-        self._client.subscribe([self._topic, self._redrive], self._on_assign, self._on_revoke, self._on_lost)
+        self._client.subscribe([self._topic, self._reads.redrive], self._on_assign, self._on_revoke, self._on_lost)
 
     def poll(self, timeout: float) -> list[Delivery]:
         assert self._client
         self._settled.clear()
-        ready = any(each.fetched and len(each.progress) < self._prefetch for each in self._partitions.values())
-        if room := self._regulate(self._client):
+        self._health.check()
+        self._placer.tend(self._client)
+        ready = any(each.fetched and self._room_in(each, 1) for each in self._partitions.values())
+        if room := self._read_ahead.room(self._client, self._partitions):
             if any(partition.fetched for partition in self._partitions.values()):
                 timeout = min(timeout, 0.002)  # the client cannot be woken when a settlement makes room
             self._gained.clear()
@@ -129,34 +93,38 @@ class KafkaSource:
             if not messages and not ready and (message := self._client.poll(timeout)) is not None:
                 messages = [message]
                 self._gained.clear()  # a single poll ends before any later rebalance
-            self._take(self._client, messages)
+            self._take(messages)
         elif not ready:
             self._settled.wait(timeout)
         return self._hand_out()
 
     def settle(self, deliveries: Sequence[Delivery], settlement: Settlement) -> None:
         for feed, run in by_feed(deliveries):
-            offsets: Any = map(Message.offset, map(attrgetter("token"), run))
+            messages: list[Any] = [*map(attrgetter("token"), run)]
+            offsets: Any = map(Message.offset, messages)
             self._partitions[feed].progress.settle(offsets)
+            self._partitions[feed].held_bytes -= sum(map(len, messages))
 
     def commit(self, *, wait: bool) -> None:
         if self._automatic or not self._client or (not wait and (self._sending or time.monotonic() < self._commit_at)):
             return
-        self._commit_at = time.monotonic() + COMMIT_SECONDS
+        self._commit_at, metadata_fitted = time.monotonic() + COMMIT_SECONDS, self._metadata_fits
         due = {
-            feed: checkpoint
+            feed: commit
             for feed, partition in self._partitions.items()
-            if (checkpoint := partition.progress.checkpoint())
-            and checkpoint != (partition.committed if wait else partition.sent)
+            if (commit := self._next_commit(feed, partition))
+            and commit != (partition.committed if wait else partition.sent)
         }
-        offsets = [TopicPartition(str(t), p or 0, offset, note) for (t, p), (offset, note) in due.items()]
-        for feed, checkpoint in due.items():
-            self._partitions[feed].sent, self._partitions[feed].committed = checkpoint, None
+        offsets = [commit.to(*feed) for feed, commit in due.items()]
+        for feed, commit in due.items():
+            self._partitions[feed].sent, self._partitions[feed].committed = commit, None
+            if feed[0] != self._topic:
+                self._redriven.record(feed[1], commit.offset)
         try:
             if due and wait:
                 if self._judge_commit(None, self._client.commit(offsets=offsets, asynchronous=False), logging.WARNING):
-                    for feed, checkpoint in due.items():
-                        self._partitions[feed].committed = checkpoint
+                    for feed, commit in due.items():
+                        self._partitions[feed].committed = commit
             elif due:
                 self._client.commit(offsets=offsets, asynchronous=True)
                 self._sending = True
@@ -164,6 +132,15 @@ class KafkaSource:
             self._judge_commit(failure.args[0], [], logging.WARNING if wait else logging.INFO)
         if self._denied:
             raise self._denied
+        if metadata_fitted and not self._metadata_fits:
+            self.commit(wait=wait)
+
+    def _next_commit(self, feed: Feed, partition: Partition) -> Commit | None:
+        if (checkpoint := partition.progress.checkpoint()) is None:
+            return None
+        if not self._metadata_fits:
+            return Commit(checkpoint[0])
+        return Commit(*checkpoint, self._reads.topic_ids[feed[0]], None if partition.leaving else self._holding_since)
 
     def _on_commit(self, error: KafkaError | None, results: list[TopicPartition]) -> None:
         self._sending = False
@@ -176,21 +153,29 @@ class KafkaSource:
             return True
         for partition in self._partitions.values():
             partition.sent = None
+        if cause.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:  # the broker's limit is below its default
+            self._metadata_fits, level = False, logging.WARNING
         if cause.code() in DENIED:
             self._denied = translate(self._address, "commit", cause)
         else:
             log.log(level, "%s; events may repeat", translate(self._address, "commit", cause))
         return False
 
+    def look_ahead(self) -> None:
+        """The usual prefetch is large, so there is nothing to add."""
+
     def shards(self) -> frozenset[int]:
-        return frozenset(shard or 0 for topic, shard in self._partitions if topic == self._topic)
+        return frozenset(shard for topic, shard in self._partitions if topic == self._topic)
 
     def caught_up(self) -> bool:
         if self._joined_at is None:
             return False
-        if not self._partitions:  # KIP-848 starts a member with nothing, and hands partitions over later
-            return time.monotonic() - self._joined_at > REQUEST_SECONDS
-        return all(partition.end is not None and not partition.fetched for partition in self._partitions.values())
+        if any(partition.end is None or partition.fetched for partition in self._partitions.values()):
+            return False
+        if not self._partitions and time.monotonic() - self._joined_at < REQUEST_SECONDS:
+            return False  # KIP-848 starts a member with nothing, and hands partitions over later
+        self._health.check(wait=True)
+        return not self._health.in_doubt
 
     def wake(self) -> None:
         if not self._settled.is_set():
@@ -198,99 +183,93 @@ class KafkaSource:
 
     def close(self) -> None:
         if self._client:
-            try:
+            with ExitStack() as closing:
+                for step in (self._health.close, self._redriven.close, self._client.close, self._partitions.clear):
+                    closing.callback(step)  # they run last to first
+                self._holding_since = None
                 self.commit(wait=True)
-            finally:
-                self._partitions.clear()
-                self._client.close()
 
-    def _take(self, client: Consumer, messages: list[Message]) -> None:
+    def _take(self, messages: list[Message]) -> None:
         errors = map(id, map(Message.error, messages))  # the client's errors cannot be compared with None
-        kinds = zip(map(Message.topic, messages), map(Message.partition, messages), errors, strict=True)
-        start, doubtful = 0, set()
-        for (topic, shard, _), alike in groupby(kinds):
-            run = messages[start : (start := start + len(list(alike)))]
+        feeds: Any = zip(map(Message.topic, messages), map(Message.partition, messages), errors, strict=True)
+        start = events = size = 0
+        for (topic, shard, _), alike in groupby(feeds):
+            run: list[Any] = messages[start : (start := start + len(list(alike)))]
             partition, error = self._partitions.get((topic, shard)), run[0].error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
                 self._report(error)
-            elif (topic, shard) in self._gained:
-                doubtful.add((topic, shard))
-            elif partition is not None and error is not None:
-                partition.end = run[-1].offset()
-            elif partition is not None:
+            elif partition is None:
+                continue
+            elif partition.astray or (topic, shard) in self._gained:
+                # If the batch spans a rebalance, these may have been read before it. They are read again.
+                self._placer.move_back(partition)
+            elif error is not None:
+                self._look_for_gaps((topic, shard), partition, run[-1:])
+                partition.end = partition.next_offset = run[-1].offset()
+            else:
+                self._look_for_gaps((topic, shard), partition, run)
                 partition.fetched += run
-                partition.end = None
-        for topic, shard in doubtful & self._partitions.keys():
-            # The batch spans a rebalance, so these may have been read before it. They are read again.
-            committed = self._partitions[topic, shard].committed
-            with suppress(KafkaException):  # its fetching has not begun
-                client.seek(TopicPartition(str(topic), shard or 0, committed[0] if committed else OFFSET_BEGINNING))
+                partition.held_bytes += (run_size := sum(map(len, run)))
+                partition.end, partition.next_offset = None, run[-1].offset() + 1
+                events, size = events + len(run), size + run_size
+        if events:
+            self._read_ahead.took(events, size)
+
+    def _look_for_gaps(self, feed: Feed, partition: Partition, run: list[Any]) -> None:
+        """The client passes over removed events without a word."""
+        assert self._client
+        if run[-1].offset() + 1 - len(run) != partition.next_offset and (
+            count := count_removed(self._client, feed, partition, (each.offset() for each in run))
+        ):
+            self._listener.skipped(feed[1], count)
 
     def _report(self, error: KafkaError) -> None:
         if error.fatal() or error.code() in DENIED or error.code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
             raise translate(self._address, f"read {self._topic}", error)
         log.warning("%s: %s", self._address, error.str())
 
+    def _room_in(self, partition: Partition, most: int) -> list[int]:
+        """The offsets of the fetched messages that may be handed out now."""
+        room = max(0, min(most, self._prefetch - len(partition.progress)))
+        offsets: list[Any] = [*map(Message.offset, partition.fetched[:room])]
+        return offsets and offsets[: partition.progress.room_for(offsets)]
+
     def _hand_out(self) -> list[Delivery]:
         deliveries = []
         for feed, partition in self._partitions.items():
             fetched, progress = partition.fetched, partition.progress
-            while fetched and (room := self._prefetch - len(progress)) > 0:
-                messages = fetched[:room]
-                del fetched[:room]
-                offsets: list[Any] = [*map(Message.offset, messages)]
+            while fetched and (offsets := self._room_in(partition, len(fetched))):
+                messages = fetched[: len(offsets)]
+                del fetched[: len(offsets)]
                 if progress.deliver_all(offsets):
-                    deliveries += _deliveries(messages, offsets, feed, self._topic)
-                else:
-                    pairs = zip(messages, offsets, strict=True)
-                    deliveries += [delivery_of(each, self._topic) for each, offset in pairs if progress.deliver(offset)]
+                    deliveries += deliveries_of(messages, offsets, feed, self._topic)
+                    continue
+                for message, offset in zip(messages, offsets, strict=True):
+                    if progress.deliver(offset):
+                        deliveries.append(delivery_of(message, self._topic))
+                    else:
+                        partition.held_bytes -= len(message)
             if not fetched and partition.end is not None:
                 progress.reach(partition.end)
         return deliveries
 
-    def _regulate(self, client: Consumer) -> int:
-        """How many more may be fetched. A partition whose queue stays full is paused, so that the others flow.
-
-        Pausing throws away what the client has read ahead, so a partition first gets a moment to drain.
-        """
-        room, now = _QUEUE, time.monotonic()
-        for (topic, shard), partition in self._partitions.items():
-            queued = len(partition.fetched)
-            if queued <= _QUEUE // 2:
-                if partition.paused:
-                    client.resume([TopicPartition(str(topic), shard or 0)])
-                partition.full_since, partition.paused = None, False
-            elif partition.full_since is None:
-                partition.full_since = now if queued >= _QUEUE else None
-            elif not partition.paused and now - partition.full_since > _PAUSE_AFTER_SECONDS:
-                client.pause([TopicPartition(str(topic), shard or 0)])
-                partition.paused = True
-            if not partition.paused:
-                room = min(room, 0 if partition.full_since else _QUEUE - queued)
-        return room
-
     def _on_assign(self, client: Consumer, assigned: list[TopicPartition]) -> None:
-        try:
-            stored = client.committed(assigned, REQUEST_SECONDS) if assigned else []
-        except KafkaException as error:
-            log.warning("%s; events may repeat", translate(self._address, "read commits", error.args[0]))
-            stored = assigned
-        for each in stored:
-            committed = (each.offset, each.metadata or "") if each.offset >= 0 else None
-            self._partitions[each.topic, each.partition] = _Partition(
-                OffsetTracker(*committed or ()), committed, committed
-            )
-            self._gained.add((each.topic, each.partition))
+        gained = {(each.topic, each.partition): Partition() for each in assigned}
+        self._partitions.update(gained)
+        self._gained.update(gained)
+        self._placer.read_commits(client, REQUEST_SECONDS)
         self._joined_at = time.monotonic()
 
     def _on_revoke(self, client: Consumer, revoked: list[TopicPartition], *, lost: bool = False) -> None:
         feeds = {(each.topic, each.partition) for each in revoked} & self._partitions.keys()
         self._listener.release(feeds)
+        for feed in feeds:
+            self._partitions[feed].leaving = True
         if not lost:
             self.commit(wait=True)
-        for topic, shard in feeds:
-            if self._partitions.pop((topic, shard)).paused:  # a pause would outlast the assignment
-                client.resume([TopicPartition(str(topic), shard or 0)])
+        for feed in feeds:
+            if self._partitions.pop(feed).paused:  # a pause would outlast the assignment
+                client.resume([TopicPartition(*feed)])
         self._joined_at = time.monotonic()
 
     def _on_lost(self, client: Consumer, lost: list[TopicPartition]) -> None:

@@ -1,5 +1,9 @@
-"""The questions and changes that the Kafka lanes put to a cluster."""
+"""The questions and changes that the Kafka lanes put to a cluster.
 
+The admin client never talks to a group's coordinator here: group_process.py says why.
+"""
+
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,10 +13,11 @@ from typing import Any
 
 from confluent_kafka import (
     Consumer,
-    ConsumerGroupTopicPartitions,
+    IsolationLevel,
     KafkaError,
     KafkaException,
     Message,
+    TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import (
@@ -25,9 +30,11 @@ from confluent_kafka.admin import (
 )
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
+from brokerlab.consumers.kafka.commits import Commit
 from brokerlab.errors import BrokerError, Unreachable
+from brokerlab.lanes.kafka.group_process import Assignment, Call, GroupProcess
 from brokerlab.transport.addresses import KafkaAddress
-from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate
+from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate, without_membership
 
 _PATIENCE_SECONDS = 20.0
 _BUSY = (
@@ -35,13 +42,15 @@ _BUSY = (
     KafkaError.NON_EMPTY_GROUP,
     KafkaError.REBALANCE_IN_PROGRESS,
     KafkaError.STALE_MEMBER_EPOCH,
+    KafkaError.ILLEGAL_GENERATION,
 )
+_NOT_AS_ASKED = (KafkaError.INVALID_CONFIG, KafkaError.INVALID_REPLICATION_FACTOR, KafkaError.POLICY_VIOLATION)
 
 
 class KafkaAdmin:
     def __init__(self, address: KafkaAddress) -> None:
         """Raises within REQUEST_SECONDS, with the cause, unless a broker answers."""
-        self.address = address
+        self.address, self._groups = address, GroupProcess(address)
         self._connect()
 
     def _connect(self) -> None:
@@ -60,6 +69,10 @@ class KafkaAdmin:
         client.poll(0)
         errors.clear()
         self.client, self._errors, self.nodes = client, errors, len(answer.result().nodes)
+        self._cluster_id = answer.result().cluster_id
+
+    def close(self) -> None:
+        self._groups.close()
 
     def ask(
         self, doing: str, request: Callable[[], Mapping[Any, Future[Any]]], *, allow: Iterable[int] = ()
@@ -88,18 +101,24 @@ class KafkaAdmin:
         partitions = self._describe(topic).partitions
         return [partitions[number].leader for number in sorted(partitions)]
 
-    def ensure_topic(self, topic: str, partitions: int, config: Mapping[str, Any]) -> int:
-        if existing := self.partitions(topic):
-            return existing
-        replicas = min(3, self.nodes)
-        settings = {"min.insync.replicas": 2 if replicas == 3 else 1, **config}
-        new = NewTopic(topic, partitions, replicas, config={name: str(value) for name, value in settings.items()})
-        self.ask(
+    def topic_id(self, topic: str) -> str | None:
+        """`CLUSTER/TOPIC` by their ids, which tell a topic from a deleted one of its name. None if there is none."""
+        (found,) = self.ask(
+            f"describe the topic {topic}",
+            lambda: self.client.describe_topics(TopicCollection([topic]), request_timeout=REQUEST_SECONDS),
+            allow=[KafkaError.UNKNOWN_TOPIC_OR_PART],
+        )
+        return None if isinstance(found, KafkaError) else f"{self._cluster_id}/{found.topic_id}"
+
+    def create_topic(self, topic: str, partitions: int, replicas: int, config: Mapping[str, Any]) -> KafkaError | None:
+        """None once it exists, or why the cluster does not take those replicas or settings."""
+        new = NewTopic(topic, partitions, replicas, config={name: str(value) for name, value in config.items()})
+        (refusal,) = self.ask(
             f"create the topic {topic}",
             lambda: self.client.create_topics([new], request_timeout=REQUEST_SECONDS),
-            allow=[KafkaError.TOPIC_ALREADY_EXISTS],
+            allow=[KafkaError.TOPIC_ALREADY_EXISTS, *_NOT_AS_ASKED],
         )
-        return self._await_partitions(topic, 1)
+        return refusal if refusal is not None and refusal.code() in _NOT_AS_ASKED else None
 
     def grow_topic(self, topic: str, partitions: int) -> None:
         self.ask(
@@ -107,61 +126,88 @@ class KafkaAdmin:
             lambda: self.client.create_partitions([NewPartitions(topic, partitions)], request_timeout=REQUEST_SECONDS),
             allow=[KafkaError.INVALID_PARTITIONS],
         )
-        self._await_partitions(topic, partitions)
+        self.await_partitions(topic, partitions)
 
-    def offsets(self, topic: str, spec: OffsetSpec) -> list[int]:
+    def offsets(
+        self, topic: str, spec: OffsetSpec, isolation: IsolationLevel = IsolationLevel.READ_UNCOMMITTED
+    ) -> list[int]:
         wanted = {TopicPartition(topic, number): spec for number in range(self.partitions(topic))}
         if not wanted:
             return []
         found = self.ask(
             f"read the offsets of {topic}",
-            lambda: self.client.list_offsets(wanted, request_timeout=REQUEST_SECONDS),
+            lambda: self.client.list_offsets(wanted, isolation_level=isolation, request_timeout=REQUEST_SECONDS),
         )
         return [each.offset for each in found]
 
-    def committed(self, group_id: str, topic: str) -> dict[int, int]:
+    def spans(self, topic: str) -> list[range]:
+        """The offsets that can be read in each partition, which end at any open transaction."""
+        firsts = self.offsets(topic, OffsetSpec.earliest())
+        ends = self.offsets(topic, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
+        return [range(first, end) for first, end in zip(firsts, ends, strict=False)]
+
+    def commits(self, group_id: str, topic: str) -> dict[int, Commit]:
         partitions = [TopicPartition(topic, number) for number in range(self.partitions(topic))]
         if not partitions:
             return {}
+        stored = self._as_group(
+            f"read the commits of {group_id}", group_id, lambda client: client.committed(partitions, REQUEST_SECONDS)
+        )
+        found = {each.partition: commit for each in stored if (commit := Commit.read(each))}
+        topic_id = self.topic_id(topic) if any(commit.topic_id for commit in found.values()) else None
+        return {number: commit for number, commit in found.items() if not commit.is_stale(topic_id)}
 
-        def attempt() -> dict[int, int]:
-            # Not the admin client: it crashes the process when a coordinator has moved or is still starting.
-            fixed = {"group.id": group_id, "enable.auto.commit": False}
-            with closing(open_client(Consumer, self.address, {"retry.backoff.ms": 20}, fixed)) as client:
-                found = client.committed(partitions, REQUEST_SECONDS)
-            if error := next((each.error for each in found if each.error), None):
-                raise KafkaException(error)
-            return {each.partition: each.offset for each in found if each.offset >= 0}
-
-        return dict(self._persist(f"read the commits of {group_id}", attempt))
+    def committed(self, group_id: str, topic: str) -> dict[int, int]:
+        return {number: commit.offset for number, commit in self.commits(group_id, topic).items()}
 
     def set_committed(self, group_id: str, topic: str, offsets: Mapping[int, int]) -> bool:
         """False if the group has members."""
-        partitions = [TopicPartition(topic, number, offset, "") for number, offset in offsets.items()]
-        request = [ConsumerGroupTopicPartitions(group_id, partitions)]
+        partitions = [Commit(offset).to(topic, number) for number, offset in offsets.items()]
+        return not partitions or bool(
+            self._as_group(
+                f"place the group {group_id}",
+                group_id,
+                lambda client: client.commit(offsets=partitions, asynchronous=False),
+            )
+        )
 
-        def attempt() -> bool:
+    def _as_group(self, doing: str, group_id: str, call: Callable[[Any], list[TopicPartition]]) -> list[TopicPartition]:
+        """Make a call of a consumer that does not join. No results mean that the group's members are in the way."""
+
+        def attempt() -> list[TopicPartition]:
+            defaults = {"retry.backoff.ms": 20, "session.timeout.ms": 10_000}  # a commit waits a session at most
+            fixed = {"group.id": group_id, "enable.auto.commit": False}
             try:
-                (future,) = self.client.alter_consumer_group_offsets(request, request_timeout=REQUEST_SECONDS).values()
-                for each in future.result().topic_partitions:
-                    if each.error:
-                        raise KafkaException(each.error)
+                with closing(open_client(Consumer, without_membership(self.address), defaults, fixed)) as client:
+                    results = call(client)
+                if error := next((each.error for each in results if each.error), None):
+                    raise KafkaException(error)
             except KafkaException as failure:
                 if failure.args[0].code() in _BUSY:
-                    return False
+                    return []
                 raise
-            return True
+            return results
 
-        return bool(self._persist(f"place the group {group_id}", attempt))
+        return list(self._persist(doing, attempt))
+
+    def members(self, group_id: str) -> list[Assignment]:
+        return self._ask_coordinator(f"describe the group {group_id}", "describe_consumer_groups", group_id) or []
 
     def delete_group(self, group_id: str) -> bool:
         """False if the group has members."""
-        (result,) = self.ask(
-            f"delete the group {group_id}",
-            lambda: self.client.delete_consumer_groups([group_id], request_timeout=REQUEST_SECONDS),
-            allow=[KafkaError.GROUP_ID_NOT_FOUND, *_BUSY],
-        )
-        return not (isinstance(result, KafkaError) and result.code() in _BUSY)
+        return self._ask_coordinator(f"delete the group {group_id}", "delete_consumer_groups", group_id) is not None
+
+    def _ask_coordinator(self, doing: str, call: Call, group_id: str) -> list[Assignment] | None:
+        def attempt() -> list[Assignment] | None:
+            try:
+                return self._groups.call(call, group_id)
+            except KafkaException as failure:
+                if (code := failure.args[0].code()) not in (KafkaError.GROUP_ID_NOT_FOUND, *_BUSY):
+                    raise
+                return None if code in _BUSY else []
+
+        members: list[Assignment] | None = self._persist(doing, attempt)
+        return members
 
     def delete_topics(self, topics: list[str]) -> None:
         self.ask(
@@ -178,13 +224,33 @@ class KafkaAdmin:
             lambda: self.client.incremental_alter_configs([resource], request_timeout=REQUEST_SECONDS),
         )
 
-    def group_config(self, group_id: str) -> dict[str, ConfigEntry]:
-        resource = ConfigResource(ResourceType.GROUP, group_id)
+    def topic_config(self, topic: str) -> dict[str, str] | None:
+        """None if the account may not read it."""
+        found = self._config(topic, lambda: ConfigResource(ResourceType.TOPIC, topic))
+        return None if found is None else {name: entry.value for name, entry in found.items() if entry.value}
+
+    def broker_defaults(self) -> dict[str, str]:
+        """The settings of a node that is up, as far as the account may read them."""
+
+        def any_node() -> ConfigResource:
+            nodes = self.client.describe_cluster(request_timeout=REQUEST_SECONDS).result().nodes
+            self.nodes = len(nodes)
+            return ConfigResource(ResourceType.BROKER, str(random.choice(nodes).id))
+
+        found = self._config("a broker", any_node, KafkaError.INVALID_REQUEST) or {}
+        return {name: entry.value for name, entry in found.items() if entry.value}
+
+    def group_config(self, group_id: str) -> dict[str, ConfigEntry] | None:
+        """None if the account may not read it."""
+        return self._config(group_id, lambda: ConfigResource(ResourceType.GROUP, group_id))
+
+    def _config(self, name: str, resource: Callable[[], ConfigResource], *allow: int) -> dict[str, ConfigEntry] | None:
         (found,) = self.ask(
-            f"read the settings of {group_id}",
-            lambda: self.client.describe_configs([resource], request_timeout=REQUEST_SECONDS),
+            f"read the settings of {name}",
+            lambda: self.client.describe_configs([resource()], request_timeout=REQUEST_SECONDS),
+            allow=[*DENIED, *allow],
         )
-        return dict(found)
+        return None if isinstance(found, KafkaError) else dict(found)
 
     def set_group_config(self, group_id: str, settings: Mapping[str, str | None]) -> None:
         """None removes a setting."""
@@ -202,33 +268,30 @@ class KafkaAdmin:
             lambda: self.client.incremental_alter_configs([resource], request_timeout=REQUEST_SECONDS),
         )
 
-    def assignments(self, group_id: str, topic: str) -> list[set[int]]:
-        """Each member's partitions of the topic. A member that reads only other topics is left out."""
-        (found,) = self.ask(
-            f"describe the group {group_id}",
-            lambda: self.client.describe_consumer_groups([group_id], request_timeout=REQUEST_SECONDS),
-            allow=[KafkaError.GROUP_ID_NOT_FOUND],
-        )
-        held = [each.assignment.topic_partitions for each in getattr(found, "members", ())]
-        own = [{each.partition for each in partitions if each.topic == topic} for partitions in held]
-        return [numbers for numbers, partitions in zip(own, held, strict=True) if numbers or not partitions]
-
     def read(self, topic: str, group_id: str, starts: Mapping[int, int] | None = None) -> Iterator[Message]:
         """The topic's present messages, from `starts` or its beginning. Joins no group and commits nothing."""
-        firsts, ends = self.offsets(topic, OffsetSpec.earliest()), self.offsets(topic, OffsetSpec.latest())
-        spans = [range(max(first, (starts or {}).get(n, 0)), ends[n]) for n, first in enumerate(firsts)]
-        return self._read(topic, group_id, spans, first_only=False)
+        spans = [
+            range(max(span.start, (starts or {}).get(n, 0)), span.stop) for n, span in enumerate(self.spans(topic))
+        ]
+        return self.read_spans(topic, group_id, spans)
 
     def first_times(self, topic: str, group_id: str, spans: Sequence[range]) -> dict[int, float]:
         """When the first message in each partition's span was sent. A span may hold transaction markers alone."""
-        messages = self._read(topic, group_id, spans, first_only=True)
+        messages = self.read_spans(topic, group_id, spans, first_only=True)
         return {each.partition() or 0: each.timestamp()[1] / 1000 for each in messages}
 
-    def _read(self, topic: str, group_id: str, spans: Sequence[range], *, first_only: bool) -> Iterator[Message]:
+    def read_spans(
+        self, topic: str, group_id: str, spans: Sequence[range], *, first_only: bool = False
+    ) -> Iterator[Message]:
         if not (unread := {number for number, span in enumerate(spans) if span}):
             return
         fixed = {"group.id": group_id, "enable.auto.commit": False, "enable.partition.eof": True}
-        defaults = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10}
+        defaults = {
+            "auto.offset.reset": "earliest",
+            "fetch.wait.max.ms": 50,
+            "fetch.queue.backoff.ms": 10,
+            "queued.max.messages.kbytes": 8192,
+        }
         with closing(open_client(Consumer, self.address, defaults, fixed)) as client:
             client.assign([TopicPartition(topic, number, spans[number].start) for number in unread])
             while unread:
@@ -255,7 +318,7 @@ class KafkaAdmin:
 
         return self._persist(f"describe the topic {topic}", attempt)
 
-    def _await_partitions(self, topic: str, least: int) -> int:
+    def await_partitions(self, topic: str, least: int) -> int:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < deadline:
             if (count := self.partitions(topic)) >= least and len(self.offsets(topic, OffsetSpec.latest())) >= least:

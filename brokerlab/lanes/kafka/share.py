@@ -1,27 +1,38 @@
 """The `kafka-share` lane: the same topic, read by a share group."""
 
+import logging
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 
-from confluent_kafka.admin import ConfigSource
+from confluent_kafka.admin import ConfigEntry, ConfigSource
 
 from brokerlab.consumers.contract import CrashCounter, Delivery, Source, SourceListener
 from brokerlab.consumers.kafka.share import Share, ShareSource
 from brokerlab.errors import BrokerError, InputError, Unreachable
 from brokerlab.lanes.contract import ShardView, SourceOptions
-from brokerlab.lanes.kafka.lane import KafkaLane
+from brokerlab.lanes.kafka.creation import ensure_topic
+from brokerlab.lanes.kafka.lane import KafkaLane, require_confirmed
 from brokerlab.lanes.start import Start
-from brokerlab.producers.contract import Limits, Sender, SendError, send_all
+from brokerlab.producers.contract import Limits, Sender, send_all
 from brokerlab.producers.kafka import KafkaSender
+from brokerlab.transport.kafka import Denied
 from brokerlab.transport.record import Record
 
 _RESET, _LIMIT = "share.auto.offset.reset", "share.delivery.count.limit"
+_ISOLATION = "share.isolation.level"
 _DEFAULT_LIMIT, _HIGHEST_LIMIT = 5, 10
 _BATCH = 10
 """A member is handed whole producer batches, and must settle each within one lock."""
 _END_MARK = "brokerlab-audit"
+
+log = logging.getLogger("brokerlab")
+
+
+def _is_set(config: Mapping[str, ConfigEntry], name: str) -> bool:
+    """For this group, and not only by default."""
+    return name in config and ConfigSource(config[name].source) == ConfigSource.GROUP_CONFIG
 
 
 class ShareLane(KafkaLane):
@@ -37,35 +48,59 @@ class ShareLane(KafkaLane):
 
     def create(self, shards: int) -> int:
         config = {name: value for name, value in self.setup.storage_over({}).items() if name != _LIMIT}
-        return self.admin.ensure_topic(self.topic, shards, config)
+        return ensure_topic(self.admin, self.topic, shards, config)
 
     def _place_if_new(self, group: str, start: Start) -> bool:
         main, redrive = self._group_ids(group).values()
         config = self.admin.group_config(main)
+        if config is None:
+            log.warning(
+                "this account may not read the settings of the share group %s. Unless it has %s=earliest and "
+                "%s=read_committed, it skips earlier events and handles aborted ones",
+                *(main, _RESET, _ISOLATION),
+            )
+            return False
         if _RESET not in config:
             raise BrokerError(f"{self.address} has no share groups: they need Kafka 4.2")
-        if ConfigSource(config[_RESET].source) == ConfigSource.GROUP_CONFIG:
+        if _is_set(config, _RESET):
+            self._check_settings(main, config)
             return False
         limit = self.setup.storage.get(_LIMIT, _HIGHEST_LIMIT) if _LIMIT in config else None
         more = {_LIMIT: str(limit)} if limit else {}
-        self._configure(redrive, "start", **more)
-        self._configure(main, start, **more)  # last: it marks the group as placed
+        more |= {} if _is_set(config, _ISOLATION) else {_ISOLATION: "read_committed"}
+        self._configure(redrive, {_RESET: "earliest", **more})
+        self._configure(main, {_RESET: "earliest" if start == "start" else "latest", **more})  # last: it is now placed
         return True
+
+    def _check_settings(self, group_id: str, config: Mapping[str, ConfigEntry]) -> None:
+        """Of a group that exists. An isolation level that someone chose for it stays."""
+        wanted = self.setup.storage.get(_LIMIT)
+        if wanted and _LIMIT in config and str(wanted) != (found := config[_LIMIT].value):
+            log.warning(
+                "the group %s exists, and keeps its own settings: %s is %s, not %s", group_id, _LIMIT, found, wanted
+            )
+        if not _is_set(config, _ISOLATION):
+            try:
+                self._configure(group_id, {_ISOLATION: "read_committed"})
+            except Denied as error:
+                log.warning("%s; it handles aborted events until it has %s=read_committed", error, _ISOLATION)
+
+    def _record_progress(self, group: str) -> None:
+        """A share group's positions do not expire."""
 
     def rewind(self, group: str, start: Start) -> None:
         if start != "start":
             raise InputError("kafka-share can be rewound only to the start")
         if not self.admin.delete_group(self.group_id(group)):
             raise InputError(f"the group {group} is running, so it cannot be rewound: stop it first")
-        self._configure(self.group_id(group), start)
+        self._configure(self.group_id(group), {_RESET: "earliest"})
 
-    def _configure(self, group_id: str, start: Start, **more: str) -> None:
-        reset = "earliest" if start == "start" else "latest"
-        self.admin.set_group_config(group_id, {_RESET: reset, **more})
+    def _configure(self, group_id: str, settings: Mapping[str, str]) -> None:
+        self.admin.set_group_config(group_id, settings)
         deadline = time.monotonic() + 10
-        while time.monotonic() < deadline:  # a member that came before the setting would start at the end
-            entry = self.admin.group_config(group_id)[_RESET]
-            if entry.value == reset and ConfigSource(entry.source) == ConfigSource.GROUP_CONFIG:
+        while time.monotonic() < deadline:  # a member that came before the settings would start at the end
+            config = self.admin.group_config(group_id) or {}
+            if all(_is_set(config, name) and config[name].value == value for name, value in settings.items()):
                 return
             time.sleep(0.02)
         raise Unreachable(f"{self.address} did not apply the settings of {group_id}")
@@ -76,8 +111,9 @@ class ShareLane(KafkaLane):
     def source(self, group: str, options: SourceOptions) -> Source:
         shares = []
         for topic, group_id in self._group_ids(group).items():
-            entry = self.admin.group_config(group_id).get(_LIMIT)
-            shares.append(Share(topic, group_id, int(entry.value) if entry and entry.value else _DEFAULT_LIMIT))
+            entry = (self.admin.group_config(group_id) or {}).get(_LIMIT)
+            limit = int(entry.value) if entry and entry.value else _DEFAULT_LIMIT
+            shares.append(Share(topic, group_id, limit, self.admin.topic_id(topic)))
         return ShareSource(
             self.address, shares, options.prefetch or max(_BATCH, 4 * options.at_once), automatic=options.automatic
         )
@@ -101,9 +137,7 @@ class ShareLane(KafkaLane):
         """The client cannot ask what is left, so this ends each partition with a mark and reads up to it."""
         mark, unread = os.urandom(8), set(range(self.shard_count()))
         with closing(self.sender(Limits())) as sender:
-            receipts = send_all(sender, [Record(None, None, b"", [(_END_MARK, mark)], shard) for shard in unread])
-        if failed := [receipt for receipt in receipts if receipt.outcome != "confirmed"]:
-            raise SendError(failed)
+            require_confirmed(send_all(sender, [Record(None, None, b"", [(_END_MARK, mark)], n) for n in unread]))
         with closing(self.source(group, SourceOptions(1, 500, None))) as source:
             source.open(SourceListener())
             deadline = time.monotonic() + 30
@@ -122,7 +156,7 @@ class ShareLane(KafkaLane):
     def delete(self, groups: Iterable[str]) -> None:
         groups = list(groups)
         for group_id in (each for group in groups for each in self._group_ids(group).values()):
-            present = self.admin.group_config(group_id).keys() & {_RESET, _LIMIT}
+            present = (self.admin.group_config(group_id) or {}).keys() & {_RESET, _LIMIT, _ISOLATION}
             self.admin.set_group_config(group_id, dict.fromkeys(present))
             self.admin.delete_group(group_id)
         super().delete(groups)
@@ -145,7 +179,10 @@ class _OffsetCrashCounter:
         return before
 
     def clear(self, delivery: Delivery) -> None:
-        self._lane.admin.delete_group(self._name(delivery))
+        try:
+            self._lane.admin.delete_group(self._name(delivery))
+        except Denied:  # the group then expires by itself
+            self._lane.admin.set_committed(self._name(delivery), self._lane.topic, {0: 0})
 
     def close(self) -> None:
         pass

@@ -1,0 +1,137 @@
+"""Reads a group's dead letters, and tells which of them were redriven."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from confluent_kafka import Message
+
+from brokerlab.consumers.dead_letters import OURS, DeadLetter
+from brokerlab.consumers.kafka.letters import GROUP_HEADER, PART_HEADER, parts_group, read_kafka_letter
+from brokerlab.consumers.kafka.messages import delivery_of
+from brokerlab.lanes.kafka.admin import KafkaAdmin
+from brokerlab.transport.kafka import identify
+from brokerlab.transport.record import Record, text
+
+REDRIVEN_FROM = OURS + "redriven-from"
+"""On a redriven event, its letter's mark. The redrive topic is thus its own record of what was redriven."""
+
+
+def mark_of(letter: DeadLetter) -> str:
+    """A position alone would be used again if the dead-letter topic were made anew."""
+    return f"{letter.position}:{letter.origin.shard}:{letter.origin.offset}"
+
+
+def _place_of(mark: str) -> tuple[int, int]:
+    partition, offset, *_ = mark.split(":")
+    return int(partition), int(offset)
+
+
+@dataclass
+class _Cursor:
+    """How far one topic has been read."""
+
+    topic: str
+    topic_id: str | None = None
+    offsets: dict[int, int] = field(default_factory=dict)
+
+
+class LetterReader:
+    """Each call of a method reads on from where the last call stopped."""
+
+    def __init__(self, admin: KafkaAdmin, dead_topic: str, redrive_topic: str, group_id: str) -> None:
+        self._admin, self._group_id, self._marks_group = admin, group_id, f"{group_id}:redriven"
+        self._dead, self._redrive = _Cursor(dead_topic), _Cursor(redrive_topic)
+        self._redriven: set[str] = set()
+        self._marked: set[str] = set()
+        self._waiting: dict[str, int] = {}  # by mark, the shard of each letter that is counted
+        self._parts: dict[str, list[bytes]] = {}
+        self._has_parts = False
+        self._firsts: list[int] = []
+        self.knows_group = False
+        """Whether any letter that was read could be the group's."""
+
+    def letters(self) -> Iterator[DeadLetter]:
+        """Those not yet redriven. Marks follow their letters, so the topic is read once for each."""
+        waiting = self._refresh()
+        starts: dict[int, int] = {}
+        for partition, offset in map(_place_of, waiting):
+            starts.setdefault(partition, offset)
+        spans = [range(0)] * len(self._firsts)
+        for partition, offset in starts.items():
+            spans[partition] = range(
+                self._firsts[partition] if self._has_parts else offset, self._dead.offsets[partition]
+            )
+        for message in self._admin.read_spans(self._dead.topic, self._group_id, spans):
+            if (letter := self._letter_in(message)) and mark_of(letter) in waiting:
+                yield letter
+
+    def count(self) -> Counter[int]:
+        """By shard, those not yet redriven."""
+        return Counter(self._refresh().values())
+
+    def missing_marks(self) -> list[Record]:
+        """Records for the dead-letter topic that say which letters were redriven, where it lacks them.
+
+        They are for a redrive topic that forgets. Each goes behind its letter, and so lasts at least as long.
+        """
+        self._refresh()
+        marks = sorted(mark for mark in self._redriven - self._marked if re.match(r"\d+:\d+:", mark))
+        places = ((mark, *_place_of(mark)) for mark in marks)
+        return [
+            Record(None, mark.encode(), b"", [(GROUP_HEADER, self._marks_group), (REDRIVEN_FROM, mark)], partition)
+            for mark, partition, offset in places
+            if partition < len(self._firsts) and offset >= self._firsts[partition]
+        ]
+
+    def _refresh(self) -> dict[str, int]:
+        for message in self._read_on(self._redrive):
+            if mark := dict(identify(message)[1]).get(REDRIVEN_FROM):
+                self._redriven.add(text(mark))
+        for message in self._read_on(self._dead):
+            if letter := self._letter_in(message):
+                self._waiting[mark_of(letter)], self.knows_group = letter.origin.shard or 0, True
+        self._waiting = {
+            mark: shard
+            for mark, shard in self._waiting.items()
+            if mark not in self._redriven and (place := _place_of(mark))[1] >= self._firsts[place[0]]
+        }
+        return self._waiting
+
+    def _read_on(self, cursor: _Cursor) -> Iterator[Message]:
+        topic_id = self._admin.topic_id(cursor.topic)
+        if topic_id != cursor.topic_id:
+            cursor.topic_id, cursor.offsets = topic_id, {}
+            if cursor is self._dead:
+                self._waiting.clear()
+        spans = self._admin.spans(cursor.topic)
+        if cursor is self._dead:
+            self._firsts = [span.start for span in spans]
+        unread = [range(max(span.start, cursor.offsets.get(n, 0)), span.stop) for n, span in enumerate(spans)]
+        yield from self._admin.read_spans(cursor.topic, self._group_id, unread)
+        cursor.offsets = {number: span.stop for number, span in enumerate(spans)}
+
+    def _letter_in(self, message: Message) -> DeadLetter | None:
+        """None for another group's letter, a mark, and each part of a letter but its last."""
+        position, found = f"{message.partition()}:{message.offset()}", delivery_of(message, "")
+        letter = read_kafka_letter(position, Record(found.id, found.key, found.body, found.headers))
+        if letter.group == self._marks_group:
+            self._marked.add(mark := text(dict(found.headers).get(REDRIVEN_FROM)))
+            self._redriven.add(mark)
+            return None
+        if letter.group == parts_group(self._group_id):
+            if not (part := re.fullmatch(r"(\w+):(\d+):(\d+)", text(dict(found.headers).get(PART_HEADER)))):
+                return None
+            name, number, count = part.groups()
+            self._has_parts, parts = True, self._parts.setdefault(name, [])
+            parts[int(number) :] = [found.body or b""]
+            if len(parts) < int(count):
+                return None
+            letter.record.body = b"".join(self._parts.pop(name))
+        elif letter.group not in (None, self._group_id):
+            return None
+        origin = letter.origin
+        if found.id == f"{self._dead.topic}:{position}" and origin.offset is not None:
+            letter.record.id = f"{origin.topic}:{origin.shard}:{origin.offset}"
+        return letter

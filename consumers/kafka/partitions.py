@@ -1,0 +1,83 @@
+"""What a consumer holds of each assigned partition, and how much more it may take from the client."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from confluent_kafka import Consumer, Message, TopicPartition
+
+from brokerlab.consumers.contract import READ_AHEAD_BYTES
+from brokerlab.consumers.core.offsets import OffsetTracker
+from brokerlab.consumers.kafka.commits import Commit
+
+Feed = tuple[str, int]
+
+_QUEUE = 1000
+_PAUSE_AFTER_SECONDS = 0.2
+_TAKE_BYTES = 2 * 2**20
+_SHARED_BYTES = READ_AHEAD_BYTES // 2
+"""Any partition may use these. The other half is kept in equal parts, so that a blocked one starves no other."""
+
+
+@dataclass
+class Partition:
+    progress: OffsetTracker = field(default_factory=OffsetTracker)
+    placed: bool = False
+    """Its commit has been read. Until then nothing of it is handed out or committed."""
+    committed: Commit | None = None
+    """What the broker is known to hold."""
+    sent: Commit | None = None
+    next_offset: int | None = None
+    """The first that is not yet taken from the client. None until a partition with no commit gives one."""
+    astray: bool = False
+    """The client is not reading from `next_offset`. What it gives is dropped until it has been moved there."""
+    fetched: list[Message] = field(default_factory=list)
+    """Taken from the client, and waiting for room in the prefetch."""
+    held_bytes: int = 0
+    """In the values that are fetched or unsettled."""
+    full_since: float | None = None
+    paused: bool = False
+    leaving: bool = False
+    end: int | None = None
+    """Where the log ends, if nothing has come since the client said so."""
+
+
+class ReadAhead:
+    """Bounds what is taken from the client, in events for each partition and in bytes over all."""
+
+    def __init__(self) -> None:
+        self._event_bytes = _TAKE_BYTES
+
+    def took(self, events: int, size: int) -> None:
+        """Sizes are known only afterwards, so the last ones stand for the next."""
+        self._event_bytes = max(1, size // events, self._event_bytes // 4)
+
+    def room(self, client: Consumer, partitions: Mapping[Feed, Partition]) -> int:
+        """How many more may be taken. A partition that stays full is paused, so that the others flow.
+
+        Pausing throws away what the client has read ahead, so a partition first gets a moment to drain.
+        """
+        room, now = max(1, min(_QUEUE, _TAKE_BYTES // self._event_bytes)), time.monotonic()
+        total = sum([partition.held_bytes for partition in partitions.values()])
+        own_bytes = (READ_AHEAD_BYTES - _SHARED_BYTES) // max(1, len(partitions))
+        for feed, partition in partitions.items():
+            queued = len(partition.fetched)
+            shared = _SHARED_BYTES // 2 if partition.paused else _SHARED_BYTES
+            heavy = total >= shared and (partition.held_bytes >= own_bytes or total >= READ_AHEAD_BYTES)
+            if heavy or queued >= _QUEUE or not partition.placed:
+                if partition.full_since is None:
+                    partition.full_since = now
+            elif queued <= _QUEUE // 2:
+                if partition.paused:
+                    client.resume([TopicPartition(*feed)])
+                partition.full_since, partition.paused = None, False
+            if partition.paused:
+                continue
+            if partition.full_since is None:
+                room = min(room, _QUEUE - queued)
+            elif now - partition.full_since > _PAUSE_AFTER_SECONDS:
+                client.pause([TopicPartition(*feed)])
+                partition.paused = True
+            else:
+                room = 0
+        return room

@@ -1,0 +1,119 @@
+"""Decides where each assigned partition is read from, brings the client there, and counts what was removed."""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
+
+from brokerlab.consumers.core.offsets import OffsetTracker
+from brokerlab.consumers.kafka.commits import NOTE_LIMIT, Commit
+from brokerlab.consumers.kafka.partitions import Feed, Partition
+from brokerlab.transport.addresses import KafkaAddress
+from brokerlab.transport.kafka import DENIED, translate
+
+_TRY_SECONDS = 2.0
+"""How long one request may keep the other partitions waiting."""
+_AGAIN_SECONDS = 0.1
+
+log = logging.getLogger("brokerlab")
+
+
+class RedriveProgress(Protocol):
+    """Keeps the group's positions in its redrive topic for longer than Kafka keeps commits."""
+
+    def start_of(self, partition: int) -> int | None:
+        """Where to read a partition that has no commit. None is its beginning."""
+
+    def record(self, partition: int, offset: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Subscription:
+    group_id: str
+    topic: str
+    redrive: str
+    topic_ids: Mapping[str, str | None]
+
+
+class Placer:
+    """The client starts at a commit by itself. It is moved where that commit does not count or was not known."""
+
+    def __init__(
+        self,
+        address: KafkaAddress,
+        reads: Subscription,
+        redriven: RedriveProgress,
+        partitions: Mapping[Feed, Partition],
+    ) -> None:
+        self._address, self._reads, self._redriven, self._partitions = address, reads, redriven, partitions
+        self._due: float | None = None
+
+    def move_back(self, partition: Partition) -> None:
+        """Have the client read the partition from its `next_offset` again."""
+        partition.astray, partition.end, self._due = True, None, self._due or 0.0
+
+    def read_commits(self, client: Consumer, seconds: float) -> None:
+        """Of the partitions that are not yet placed. If that fails they wait, and `tend` tries again."""
+        unplaced = [TopicPartition(*feed) for feed, partition in self._partitions.items() if not partition.placed]
+        try:
+            for stored in client.committed(unplaced, seconds) if unplaced else ():
+                if stored.error:
+                    raise KafkaException(stored.error)
+                self._resume_at((stored.topic, stored.partition), Commit.read(stored))
+        except KafkaException as failure:
+            error = translate(self._address, "read the commits", failure.args[0])
+            if failure.args[0].code() in DENIED:
+                raise error from None
+            if self._due is None:
+                log.warning("%s; waiting for them", error)
+            for partition in self._partitions.values():
+                if not partition.placed:
+                    self.move_back(partition)
+
+    def tend(self, client: Consumer) -> None:
+        """Move the partitions that are astray. What fails is tried again at a later call."""
+        if self._due is None or time.monotonic() < self._due:
+            return
+        self.read_commits(client, _TRY_SECONDS)
+        for feed, partition in self._partitions.items():
+            if partition.placed and partition.astray:
+                offset = OFFSET_BEGINNING if partition.next_offset is None else partition.next_offset
+                with suppress(KafkaException):  # the client has not begun to fetch it
+                    client.seek(TopicPartition(*feed, offset))
+                    partition.astray = False
+        waiting = any(partition.astray for partition in self._partitions.values())
+        self._due = time.monotonic() + _AGAIN_SECONDS if waiting else None
+
+    def _resume_at(self, feed: Feed, commit: Commit | None) -> None:
+        (topic, number), partition = feed, self._partitions[feed]
+        partition.placed, partition.committed, partition.sent = True, commit, commit
+        if commit and commit.is_stale(self._reads.topic_ids[topic]):
+            self.move_back(partition)
+            commit = None
+        if commit is None and topic == self._reads.redrive and (start := self._redriven.start_of(number)):
+            self.move_back(partition)
+            commit = Commit(start)
+        partition.next_offset = commit.offset if commit else None
+        partition.progress = OffsetTracker(partition.next_offset, commit.note if commit else None, NOTE_LIMIT)
+
+
+def count_removed(client: Consumer, feed: Feed, partition: Partition, offsets: Iterable[int]) -> int:
+    """How many unread events the broker removed from the gaps before these offsets, which come next.
+
+    Compaction and transactions leave gaps too, but above the log's start. Each fetch tells the client where that is.
+    """
+    first = (client.get_watermark_offsets(TopicPartition(*feed), cached=True) or (0,))[0]
+    expected, count = partition.next_offset, 0
+    for offset in offsets:
+        if expected is None or expected >= first:
+            break
+        if offset - expected > 1 or offset == first:  # a lone gap that the start passed later is a transaction's marker
+            count += partition.progress.unfinished(expected, min(offset, first))
+        expected = offset + 1
+    return count
