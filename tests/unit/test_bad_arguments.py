@@ -43,7 +43,7 @@ def test_the_error_names_the_cause(mistake, cause):
         (None, "", None, "id must have"),
         (None, "é" * 128, None, "id must have"),
         (None, None, {"brokerlab-id": "x"}, "reserved"),
-        (None, None, {"n": 1}, "header n must be text"),
+        (None, None, {"n": object()}, "header n cannot carry"),
         ("k" * 40_000, None, None, "the limit is 32,000"),
     ],
     ids=lambda each: ascii(each)[:20],
