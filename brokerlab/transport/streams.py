@@ -85,6 +85,7 @@ def read(
         start, size = page[-1][0] + 1, sum(len(body) for _, _, body in page)
         count = max(1, min(_LARGEST_PAGE, 16 * len(page), _PAGE_BYTES * len(page) // (size + 1)))
         yield from (each for each in page if each[0] < end)
+        page.clear()  # its closed channel would keep it until the next garbage collection
 
 
 def _read_page(
@@ -106,8 +107,7 @@ def _read_page(
     with _subscribe(connection, stream, start, count, arrive) as channel:
         if not complete.wait(2 if by_time else REQUEST_SECONDS) and not page and (channel.error or not by_time):
             raise channel.error or Unreachable(f"the stream {stream} stopped answering")
-    messages, page[:] = page[:], []  # the closed channel keeps `arrive` until the next garbage collection
-    return messages
+    return page
 
 
 def _subscribe(

@@ -75,6 +75,7 @@ class Mailbox:
 
     def close(self) -> None:
         self._no_disk = True
+        self._ready.clear()
         self._waiting.clear()
         while self._files:
             self._files.popleft().close()

@@ -1,5 +1,6 @@
 """How much a RabbitMQ consumer fetches ahead of its handler, and what restarts do to that."""
 
+import gc
 import random
 import threading
 import tracemalloc
@@ -93,6 +94,7 @@ def test_reading_a_stream_holds_one_page_of_it(make_topic, monkeypatch):
     monkeypatch.setattr(streams, "_PAGE_BYTES", LIMIT // 2)
     topic, sizes = make_topic(shards=1, codec=BytesCodec()), [10] * 30 + [LARGE] * 100
     send_sized(topic, sizes)
+    gc.disable()  # a page must be freed at once
     tracemalloc.start()
     try:
         messages = streams.read(topic.lane.admin.connection, topic.lane.stream(0), 0, len(sizes))
@@ -100,6 +102,7 @@ def test_reading_a_stream_holds_one_page_of_it(make_topic, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+        gc.enable()
     assert offsets == list(range(len(sizes)))
     assert peak < 4 * LIMIT
 
