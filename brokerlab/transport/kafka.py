@@ -97,8 +97,12 @@ def log_error(address: KafkaAddress, error: KafkaError) -> None:
 
 def translate(address: KafkaAddress, doing: str, error: KafkaError) -> BrokerError:
     kind = Unreachable if error.code() in _TRANSIENT else Denied if error.code() in DENIED else BrokerError
-    hint = " (in an address, write a % in the user name or password as %25)"
-    return kind(f"{address}: cannot {doing}: {error.str()}{hint if error.code() == KafkaError._AUTHENTICATION else ''}")
+    reason = error.str()
+    if error.code() == KafkaError._AUTHENTICATION:
+        reason += " (in an address, write a % in the user name or password as %25)"
+    elif reason.endswith(": "):  # the share client passes on the broker's words, even when there are none
+        reason += KafkaError(error.code()).str()
+    return kind(f"{address}: cannot {doing}: {reason}")
 
 
 def wire_headers(record: Record) -> list[tuple[str, Any]]:

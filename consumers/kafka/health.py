@@ -75,6 +75,8 @@ class HealthCheck:
                 self._suspect(topic, BrokerError(f"{self._address}: the topic {topic} was deleted"))
             elif error.code() in DENIED:
                 self._suspect(topic, translate(self._address, f"read {topic}", error))
+            elif error.code() == KafkaError._TIMED_OUT:  # the client would ask the same dead node again
+                self._log_in_again = True
             return
         self._faults.pop(None, None)
         self._faults.pop(topic, None)

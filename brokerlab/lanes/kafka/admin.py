@@ -36,7 +36,7 @@ from brokerlab.lanes.kafka.group_process import Assignment, Call, GroupProcess
 from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate, without_membership
 
-_PATIENCE_SECONDS = 20.0
+_PATIENCE_SECONDS, _ANOTHER_NODE_SECONDS = 20.0, 2.0
 _BUSY = (
     KafkaError.UNKNOWN_MEMBER_ID,
     KafkaError.NON_EMPTY_GROUP,
@@ -56,13 +56,18 @@ class KafkaAdmin:
     def _connect(self) -> None:
         errors: deque[KafkaError] = deque(maxlen=50)
         settings = {"error_cb": errors.append, "log_level": 0, "allow.auto.create.topics": False}
-        client: Any = open_client(AdminClient, self.address, settings)
-        deadline = time.monotonic() + REQUEST_SECONDS
-        answer = client.describe_cluster(request_timeout=REQUEST_SECONDS)
-        while not answer.done() and time.monotonic() < deadline:
-            client.poll(0.01)
+        deadline, next_at = time.monotonic() + REQUEST_SECONDS, 0.0
+        tries: list[tuple[Any, Future[Any]]] = []
+        while not (answered := [each for each in tries if each[1].done()]) and time.monotonic() < deadline:
+            if time.monotonic() > next_at:  # a client picks one node to ask, and waits even if that one has died
+                client: Any = open_client(AdminClient, self.address, settings)
+                tries.append((client, client.describe_cluster(request_timeout=REQUEST_SECONDS)))
+                next_at = time.monotonic() + _ANOTHER_NODE_SECONDS
+            for client, _ in tries:
+                client.poll(0.01 / len(tries))
             if denied := next((error for error in errors if error.code() in DENIED), None):
                 raise translate(self.address, "log in", denied)
+        client, answer = (answered or tries)[0]
         if not answer.done() or answer.exception():
             causes = [error.str() for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
             raise Unreachable(f"cannot reach {self.address}: {causes[-1] if causes else 'no answer in time'}")
@@ -105,7 +110,7 @@ class KafkaAdmin:
         """`CLUSTER/TOPIC` by their ids, which tell a topic from a deleted one of its name. None if there is none."""
         (found,) = self.ask(
             f"describe the topic {topic}",
-            lambda: self.client.describe_topics(TopicCollection([topic]), request_timeout=REQUEST_SECONDS),
+            lambda: self.client.describe_topics(TopicCollection([topic]), request_timeout=2 * _ANOTHER_NODE_SECONDS),
             allow=[KafkaError.UNKNOWN_TOPIC_OR_PART],
         )
         return None if isinstance(found, KafkaError) else f"{self._cluster_id}/{found.topic_id}"
@@ -338,6 +343,6 @@ class KafkaAdmin:
                 error = translate(self.address, doing, failure.args[0])
                 if not isinstance(error, Unreachable) or time.monotonic() > deadline:
                     raise error from None
-                if failure.args[0].code() == KafkaError.NOT_COORDINATOR:  # the client would ask the same node again
-                    self._errors.append(failure.args[0])
+                if failure.args[0].code() in (KafkaError.NOT_COORDINATOR, KafkaError._TIMED_OUT):
+                    self._errors.append(failure.args[0])  # the client would ask the same node again
             time.sleep(0.05)
