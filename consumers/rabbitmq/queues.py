@@ -9,7 +9,7 @@ from brokerlab.consumers.contract import READ_AHEAD_BYTES, Delivery, Settlement
 from brokerlab.consumers.rabbitmq.claims import Claims
 from brokerlab.consumers.rabbitmq.pace import Pace
 from brokerlab.consumers.rabbitmq.source import AmqpSource
-from brokerlab.consumers.rabbitmq.subscription import FIRST_PREFETCH, Subscription
+from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import Connection
 
@@ -128,7 +128,7 @@ class AdaptivePrefetchSource(SharedQueueSource):
     def __init__(
         self, address: AmqpAddress, repair: Callable[[], None], queue: str, prefetch: int, pace: Pace | None
     ) -> None:
-        super().__init__(address, repair, [queue], FIRST_PREFETCH)
+        super().__init__(address, repair, [queue], prefetch)
         self._usual, self._pace = prefetch, pace
         self._rate, self._settled, self._gauged_at = 0.0, 0, time.monotonic()
         self._quick = False
