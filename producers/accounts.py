@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from brokerlab.producers import process
 from brokerlab.producers.contract import CONFIRMED, Done, Receipt, Sender, SendError
-from brokerlab.producers.ownership import PendingSends, current_handler
+from brokerlab.producers.ownership import HandlerSends, PendingSends, current_handler
 
 log = logging.getLogger("brokerlab")
 
@@ -45,7 +45,8 @@ class Batch:
                 if receipt.outcome != "confirmed":
                     self._accounts.add_failure(self.account, receipt)
                 if self._on_receipt:
-                    self._on_receipt(receipt)
+                    with HandlerSends():  # its own sends are nobody else's, and hear of nobody else's failures
+                        self._on_receipt(receipt)
         except Exception:
             log.exception("on_receipt raised")
         finally:

@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from brokerlab.errors import BrokerError, Unreachable
-from brokerlab.producers.contract import Done, Sender, trouble_of
+from brokerlab.producers.contract import Done, Receipt, Sender, trouble_of
 from brokerlab.transport.record import Record
 
 _ASK_SECONDS = 0.05
@@ -17,6 +18,7 @@ class Throttle:
     def __init__(self, sender: Sender, backlog: Callable[[], int | None], limit: int, timeout: float) -> None:
         self._sender, self._backlog, self._limit, self._timeout = sender, backlog, limit, timeout
         self._lock = threading.Lock()
+        self._reporting = threading.local()
         self._allowance = 0
         self._next_ask = 0.0
         self._untold_since: float | None = None
@@ -27,10 +29,13 @@ class Throttle:
         return trouble_of(self._sender) or lagging
 
     def offer(self, record: Record, done: Done) -> bool:
+        report = partial(self._report, done)
+        if getattr(self._reporting, "now", False):  # from `on_receipt`, for which a caller with the lock may be waiting
+            return self._sender.offer(record, report)
         with self._lock:
             if self._allowance <= 0 and time.monotonic() >= self._next_ask:
                 self._ask()
-            accepted = self._allowance > 0 and self._sender.offer(record, done)
+            accepted = self._allowance > 0 and self._sender.offer(record, report)
             self._allowance -= accepted
             return accepted
 
@@ -45,6 +50,13 @@ class Throttle:
 
     def close(self) -> None:
         self._sender.close()
+
+    def _report(self, done: Done, receipt: Receipt) -> None:
+        before, self._reporting.now = getattr(self._reporting, "now", False), True
+        try:
+            done(receipt)
+        finally:
+            self._reporting.now = before
 
     def _ask(self) -> None:
         self._sender.flush()  # so that the broker's count holds all that was sent
