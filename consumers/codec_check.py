@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from brokerlab.consumers.contract import Delivery
 from brokerlab.errors import InputError
@@ -19,7 +19,8 @@ class CodecCheck:
     def __init__(self, decode: Callable[[Delivery], object], in_hand: Callable[[], list[Delivery]]) -> None:
         self.proven = False
         self._decode, self._in_hand = decode, in_hand
-        self._undecodable: dict[Delivery, float] = {}  # and when that was found
+        self._undecodable: dict[Hashable, tuple[float, bytes]] = {}  # when that was found, and the body
+        self._set_aside: set[Hashable] = set()
         self._surveyed_at = 0.0
         self._lock = threading.Lock()
 
@@ -30,28 +31,40 @@ class CodecCheck:
         """
         with self._lock:
             now = time.monotonic()
-            waited = now - self._undecodable.setdefault(delivery, now) >= _WAIT_SECONDS
+            found_at, _ = self._undecodable.setdefault(_identity(delivery), (now, delivery.body or b""))
+            waited = now - found_at >= _WAIT_SECONDS
             if not self.proven and (waited or now - self._surveyed_at > _WAIT_SECONDS / 20):
                 self._survey(now)
             if self.proven:
                 self._undecodable.clear()
                 return True
             if waited and len(self._undecodable) >= ENOUGH_EVENTS:
-                bodies = [each.body or b"" for each in self._undecodable]
-                raise InputError(
-                    f"none of the {len(bodies):,} events fetched can be decoded ({error}), "
-                    f"so they are left as they are; {likely_format(bodies[:100])}"
-                )
+                raise InputError(self._diagnosis(error))
+            if waited:
+                self._set_aside.add(_identity(delivery))
             return waited
+
+    def _diagnosis(self, error: Exception) -> str:
+        bodies = [body for _, body in self._undecodable.values()]
+        fate = "they are left as they are"
+        if self._set_aside:
+            fate = f"the first {len(self._set_aside)}, which came too few to tell, are dead letters to redrive"
+        found = f"none of the {len(bodies):,} events fetched can be decoded ({error})"
+        return f"{found}; {fate}; {likely_format(bodies[:100])}"
 
     def _survey(self, now: float) -> None:
         for each in self._in_hand():
-            if each.body is not None and each not in self._undecodable:
+            if each.body is not None and _identity(each) not in self._undecodable:
                 try:
                     self._decode(each)
                 except Exception:
-                    self._undecodable[each] = now
+                    self._undecodable[_identity(each)] = now, each.body
                 else:
                     self.proven = True
                     break
         self._surveyed_at = time.monotonic()
+
+
+def _identity(delivery: Delivery) -> Hashable:
+    """The same for an event that is fetched again after a rebalance."""
+    return delivery if delivery.id is None else (delivery.id, delivery.shard, delivery.offset)

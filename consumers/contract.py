@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Literal, Protocol
@@ -57,7 +58,9 @@ class TryLater(Exception):
 
     delay: float | None = None
 
-    def __init__(self, *reason: object, delay: float | None = None) -> None:
+    def __init__(self, *reason: object, delay: float | timedelta | None = None) -> None:
+        if isinstance(delay, timedelta):
+            delay = delay.total_seconds()
         if delay is not None and not (isinstance(delay, int | float) and 0 <= delay <= MAX_DELAY_SECONDS):
             raise HandlerMisuse(f"TryLater's delay must be from 0 to {MAX_DELAY_SECONDS:,} seconds, not {delay!r}")
         super().__init__(*reason)
@@ -103,6 +106,12 @@ class RetryState:
     first_failed: int = 0
     last_failed: int = 0
     """The steps at which its first failing call began and ended, and its last one ended."""
+    called_at: float = 0.0
+    """The time at which its last failing call began."""
+    recoveries_before: int = 0
+    """How many events had got over its kind of error when it first failed."""
+    extra_calls: int = 0
+    """The calls that it was given beyond its attempts, for the benefit of the doubt."""
     held_in: int = 0
     """The number of the last hold that it waited through after failing, or 0."""
 

@@ -11,6 +11,7 @@ from brokerlab.consumers.core.failures import summary
 from brokerlab.errors import InputError
 
 _REMIND_SECONDS = 10.0
+_WAY_OUT = "If the events are at fault, raise DoNotRetry, or run once with the option unsafe-always-dead-letter."
 
 log = logging.getLogger("brokerlab")
 
@@ -103,7 +104,9 @@ class LogObserver(Observer):
             if self._held_at is None:
                 log.warning("event %r waits, with no attempt counted: %s", events[0].id, summary(error))
             else:
-                log.warning("%s still holds, after %.0f s: %s", self._name, now - self._held_at, summary(error))
+                log.warning(
+                    "%s still holds, after %.0f s: %s. %s", self._name, now - self._held_at, summary(error), _WAY_OUT
+                )
         else:
             log.info("event %r failed: %s", events[0].id, summary(error))
 

@@ -35,8 +35,6 @@ class Driver(Protocol):
     cut_short: bool
     """While this is set, a batch ends after its present delivery."""
 
-    def in_hand(self) -> list[Delivery]: ...
-
     def await_sends(self, batch: Batch, deliveries: Sequence[Delivery], sends: PendingSends) -> None:
         """Tell the core once these sends have ended, without waiting for that."""
 

@@ -17,7 +17,8 @@ class Batch:
     deliveries: list[Delivery]
     keys: list[Hashable]
     began: int
-    """The core's step at which it was taken."""
+    began_at: float
+    """The core's step, and the time, at which it was taken."""
     dead_letter: Failure | None = None
     """If set, the one delivery is not to be handled but written as a dead letter, for this cause."""
     finished: int = 0

@@ -4,8 +4,10 @@ The evidence is the order in which calls began and ended. A success speaks again
 began after that failure: one that was already under way says nothing about the dependency since.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 
 from brokerlab.consumers.contract import Delivery, RetryState
@@ -15,6 +17,10 @@ from brokerlab.consumers.core.scheduler import KeyScheduler
 
 FAILURES_IN_A_ROW = 64
 """So many events failing with no success between them are an outage, before any has used its attempts."""
+_SURELY_AN_OUTAGE = 4
+"""With so many keys failing unexplained, there is no need to try one more."""
+_SLOW_SECONDS = 2.0
+_RECOVERIES_IN_DOUBT, _MOST_EXTRA_CALLS = 3, 5
 _PROBES = Retry(delay=0.05, max_delay=2.0)
 """The waits between the calls of a consumer that holds."""
 
@@ -37,6 +43,11 @@ def has_failed(delivery: Delivery) -> bool:
     return delivery.retry is not None and delivery.retry.error is not None
 
 
+def _key_of(delivery: Delivery) -> Hashable:
+    """An event with no key counts as a key of its own."""
+    return delivery.sequence if delivery.key is None else delivery.key
+
+
 class OutageDetector:
     def __init__(self, scheduler: KeyScheduler, attempts: int | None) -> None:
         self._scheduler, self._attempts = scheduler, attempts
@@ -45,48 +56,78 @@ class OutageDetector:
         self._last_true_outage = 0  # the last hold after which an event that had failed in it succeeded
         self._success_began = self._success_ended = 0  # the latest steps, over all successful calls
         self._failures_in_a_row = 0
-        self._blamed_for_a_connection = False  # since the last success
+        self._success_key: Hashable = None  # of the latest
+        self._blamed: dict[Hashable, bool] = {}  # keys with a letter since then, and whether a connection was the cause
+        self._recoveries: Counter[type] = Counter()  # by type of error, the events that succeeded after it
 
-    def note_success(self, began: int, ended: int, state: RetryState | None) -> None:
+    def note_success(self, delivery: Delivery, began: int, ended: int) -> None:
         self._success_began, self._success_ended = max(self._success_began, began), ended
-        self._failures_in_a_row, self._blamed_for_a_connection = 0, False
+        self._success_key, self._failures_in_a_row, state = _key_of(delivery), 0, delivery.retry
+        self._blamed.clear()
         if state and state.error:
+            self._recoveries[type(state.error)] += 1
             self._last_true_outage = max(self._last_true_outage, self.hold.number if self.hold else state.held_in)
 
     def note_failure(self, state: RetryState, began: int, ended: int) -> None:
         if not state.first_failed:
             state.first_began, state.first_failed = began, ended
-            self._failures_in_a_row += not state.held_in
+            if not state.held_in:
+                state.recoveries_before = self._recoveries[type(state.error)]
+                self._failures_in_a_row += 1
         state.last_failed = ended
 
-    def note_dead_letter(self, state: RetryState) -> None:
-        self._blamed_for_a_connection |= is_connection_error(state.error)
+    def note_blame_without_evidence(self, delivery: Delivery) -> None:
+        assert delivery.retry
+        if len(self._blamed) < _SURELY_AN_OUTAGE:
+            self._blamed[_key_of(delivery)] = is_connection_error(delivery.retry.error)
 
     def succeeded_since(self, step: int) -> bool:
         """Whether a call that began after that step has succeeded."""
         return 0 < step < self._success_began
 
+    def comes_and_goes(self, state: RetryState) -> bool:
+        """Whether several events have got over this one's kind of error since it first failed."""
+        recoveries = self._recoveries[type(state.error)] - state.recoveries_before
+        return recoveries >= _RECOVERIES_IN_DOUBT and state.extra_calls < _MOST_EXTRA_CALLS
+
+    def may_have_just_ended(self, state: RetryState, now: float) -> bool:
+        """Whether a success after the event's last failure may only mean that an outage ended in between."""
+        return self.comes_and_goes(state) or (not state.extra_calls and now - state.called_at > _SLOW_SECONDS)
+
+    def surely_an_outage(self, running: list[Delivery]) -> bool:
+        enough = _SURELY_AN_OUTAGE
+        return self._failures_in_a_row >= enough and self.unexplained_failures(running) >= enough
+
     @property
     def everything_fails(self) -> bool:
         return self._failures_in_a_row >= FAILURES_IN_A_ROW
 
-    def still_unreachable(self, state: RetryState) -> bool:
-        """With a single key, or an event now and then, there is no other to try. A second lost connection tells."""
-        return self._blamed_for_a_connection and is_connection_error(state.error)
+    def keeps_failing(self, delivery: Delivery) -> bool:
+        """With a single key, or an event now and then, there is no other to try. The letters before it then tell:
+        one for a lost connection, or two of other keys, with no success since.
+        """
+        assert delivery.retry
+        if is_connection_error(delivery.retry.error) and any(self._blamed.values()):
+            return True
+        return len(self._blamed.keys() - {_key_of(delivery)}) > 1
 
     def unexplained_failures(self, running: list[Delivery]) -> int:
-        """How many ordering keys are failing with no sign that others work meanwhile."""
-        queues = list(self._scheduler.idle_queues())
-        failing = [each for each in (*running, *(queue[0] for queue in queues)) if has_failed(each)]
-        nothing_else = len(failing) == len(running) + sum(map(len, queues))
-        states = (each.retry for each in failing if each.retry and not each.retry.dead_letter)
-        return sum(not self._explained(state, nothing_else) for state in states)
+        """How many keys are failing with no sign that others work meanwhile."""
+        queues = self._scheduler.idle_queues()
+        waiting = (queue[0] for queue in queues) if self._scheduler.by_key else chain.from_iterable(queues)
+        failing = {_key_of(each): each.retry for each in chain(running, waiting) if each.retry and has_failed(each)}
+        others_finished = self._success_key not in failing
+        states = [state for state in failing.values() if not state.dead_letter]
+        in_doubt = [each.error for each in states if self.comes_and_goes(each)]
+        if len(in_doubt) >= 2 * _SURELY_AN_OUTAGE or sum(map(is_connection_error, in_doubt)) >= _SURELY_AN_OUTAGE:
+            return len(states)  # the successes since their failures came in a moment when the dependency was up
+        return sum(not self._explained(state, others_finished) for state in states)
 
-    def _explained(self, state: RetryState, nothing_else: bool) -> bool:
+    def _explained(self, state: RetryState, others_finished: bool) -> bool:
         if self.succeeded_since(state.first_failed) or state.held_in > self._last_true_outage:
             return True
-        # At the end of a burst no call begins later, so one that succeeded beside it has to do.
-        return nothing_else and 0 < state.first_began < self._success_ended and not is_connection_error(state.error)
+        # When the other keys have run out of work no call begins later, so one that succeeded beside it has to do.
+        return others_finished and 0 < state.first_began < self._success_ended and not is_connection_error(state.error)
 
     def untried(self) -> Iterator[Delivery]:
         """The events that have not failed and may run now, in the order of their queues.

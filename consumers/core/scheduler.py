@@ -1,10 +1,11 @@
 """The deliveries that wait in a consumer, and which of them may start now."""
 
 import heapq
+import math
 from bisect import insort
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 
 from brokerlab.consumers.contract import Delivery, by_feed
@@ -23,7 +24,9 @@ class KeyScheduler:
         self.by_key = by_key
         self._queues: dict[Hashable, deque[Delivery]] = {}
         self._ready: deque[Hashable] = deque()
-        self._delayed: list[tuple[float, int, Hashable]] = []  # a heap of (due, sequence, ordering key)
+        self._delayed: dict[Hashable, float] = {}  # when each is due
+        self._timers: list[tuple[float, int, Hashable]] = []  # the same as a heap, in which old entries linger
+        self._tiebreak = count()
         self._taken: set[Hashable] = set()
         self._arrivals = 0
 
@@ -41,7 +44,7 @@ class KeyScheduler:
 
     @property
     def next_due(self) -> float | None:
-        return self._delayed[0][0] if self._delayed else None
+        return self._timers[0][0] if self._timers else None
 
     def ordering_key(self, delivery: Delivery) -> Hashable:
         if not self.by_key:
@@ -66,8 +69,11 @@ class KeyScheduler:
 
     def peek(self, now: float) -> Delivery | None:
         """The delivery that `take` would begin with."""
-        while self._delayed and self._delayed[0][0] <= now:
-            self._ready.append(heapq.heappop(self._delayed)[2])
+        while self._timers and self._timers[0][0] <= now:
+            due, _, key = heapq.heappop(self._timers)
+            if self._delayed.get(key) == due:
+                del self._delayed[key]
+                self._ready.append(key)
         return self._queues[self._ready[0]][0] if self._ready else None
 
     def take(self, limit: int, *, mixed: bool) -> tuple[list[Delivery], list[Hashable]]:
@@ -135,20 +141,27 @@ class KeyScheduler:
 
     def reschedule(self, now: float) -> None:
         """Read every idle queue's due time again. The queue with the oldest delivery goes first."""
-        self._ready, self._delayed = deque(), []
+        self._ready, self._delayed, self._timers = deque(), {}, []
         for queue in sorted(self.idle_queues(), key=lambda queue: queue[0].sequence):
             self._schedule(self.ordering_key(queue[0]), now)
 
+    def reschedule_one(self, delivery: Delivery, now: float) -> None:
+        """The due time of this waiting delivery has changed."""
+        if (key := self.ordering_key(delivery)) not in self._taken:
+            self._unschedule(key)
+            self._schedule(key, now)
+
     def _schedule(self, key: Hashable, now: float) -> None:
-        first = self._queues[key][0]
-        if first.retry and first.retry.due > now:
-            heapq.heappush(self._delayed, (first.retry.due, first.sequence, key))
-        else:
+        state = self._queues[key][0].retry
+        if state is None or state.due <= now:
             self._ready.append(key)
+            return
+        self._delayed[key] = state.due
+        if len(self._timers) > 2 * len(self._delayed):  # so that lingering entries stay few
+            self._timers = sorted(each for each in self._timers if self._delayed.get(each[2]) == each[0])
+        if state.due < math.inf:
+            heapq.heappush(self._timers, (state.due, next(self._tiebreak), key))
 
     def _unschedule(self, key: Hashable) -> None:
-        if key in self._ready:
+        if self._delayed.pop(key, None) is None:
             self._ready.remove(key)
-        else:
-            self._delayed = [entry for entry in self._delayed if entry[2] != key]
-            heapq.heapify(self._delayed)

@@ -8,12 +8,12 @@ from brokerlab.consumers.contract import Delivery, Failure, RetryState, Settleme
 from brokerlab.consumers.core.batch import Batch, Outcome, Postpone
 from brokerlab.consumers.core.crashes import CrashSuspects
 from brokerlab.consumers.core.failures import Decision, decide, describe
-from brokerlab.consumers.core.outage import FAILURES_IN_A_ROW, Hold, OutageDetector, has_failed
+from brokerlab.consumers.core.outage import Hold, OutageDetector, has_failed
 from brokerlab.consumers.core.policies import Retry
 from brokerlab.consumers.core.scheduler import KeyScheduler
 
-_SURELY_AN_OUTAGE = 4
-"""With so many keys failing unexplained, there is no need to try one more."""
+_LOOK_AHEAD_LIMIT = 1000
+"""A consumer that holds asks for more events than its prefetch only while it has fewer than this."""
 _EMPTY_HOLD_SECONDS = 5.0
 """A hold whose events were taken away lasts this long, since they often come straight back."""
 
@@ -88,8 +88,7 @@ class ConsumerCore:
         """When `take` may have an answer although nothing else has happened."""
         if hold := self._outage.hold:
             return None if self._probe else hold.next_probe
-        due = self._scheduler.next_due
-        return None if due == math.inf else due
+        return self._scheduler.next_due
 
     def add(self, deliveries: Sequence[Delivery], now: float) -> None:
         if self.empty:
@@ -109,7 +108,7 @@ class ConsumerCore:
         first = self._scheduler.peek(now)
         if first is None or not self._may_start(first):
             return None
-        return self._start(*self._scheduler.take(limit, mixed=self._options.batched))
+        return self._start(*self._scheduler.take(limit, mixed=self._options.batched), now)
 
     def end(self, batch: Batch, outcome: Outcome, now: float) -> Batch | None:
         """Close a batch. If that leaves a dead letter to write, its batch is returned, for the caller to run next."""
@@ -130,12 +129,13 @@ class ConsumerCore:
             elif isinstance(outcome, Failure):
                 state.dead_letter = outcome
             else:
+                state.called_at = batch.began_at
                 began = self._next_step() if batch.finished else batch.began
                 if not self._fail(delivery, outcome, began, now, was_probe=was_probe):
                     del rest[0]
             if state.dead_letter and not isinstance(outcome, Postpone):
                 self._put_back(rest[1:], now)
-                return self._start([delivery], batch.keys)
+                return self._start([delivery], batch.keys, now)
         self._put_back(rest, now)
         self._scheduler.release(batch.keys, now)
         return None
@@ -146,10 +146,11 @@ class ConsumerCore:
         self._sending.difference_update(deliveries)
         if error is None:
             self._finished["done"].extend(deliveries)
-            self._succeeded(batch, now)
+            self._succeeded(batch, deliveries[-1], now)
             return
         for each in deliveries:
             each.retry = each.retry or RetryState()
+            each.retry.called_at = batch.began_at
         if len(deliveries) > 1 or self._fail(deliveries[0], error, batch.began, now, was_probe=False):
             self._put_back(deliveries, now)
 
@@ -163,12 +164,12 @@ class ConsumerCore:
         return finished
 
     def wants_another(self) -> bool:
-        """Whether one more event should be fetched. A few that all fail may be poison events, and no outage."""
+        """Whether one more event should be fetched. All those in hand may be poison events, and no outage."""
         hold = self._outage.hold
         if hold is None or hold.looked_ahead_at == hold.probes:
             return False
         hold.looked_ahead_at = hold.probes
-        return len(self.in_hand()) < FAILURES_IN_A_ROW and next(self._outage.untried(), None) is None
+        return len(self.in_hand()) < _LOOK_AHEAD_LIMIT
 
     def revoke(self, feeds: Collection[Hashable], now: float) -> None:
         """Forget the waiting deliveries of these feeds. Started ones go on: see `revoked`."""
@@ -199,18 +200,18 @@ class ConsumerCore:
     def _may_start(self, delivery: Delivery) -> bool:
         return not (delivery.retry and delivery.retry.solo and self._running)
 
-    def _start(self, deliveries: list[Delivery], keys: list[Hashable]) -> Batch:
+    def _start(self, deliveries: list[Delivery], keys: list[Hashable], now: float) -> Batch:
         self._step += 1
-        batch = Batch(deliveries, keys, self._step)
+        batch = Batch(deliveries, keys, self._step, now)
         if state := deliveries[0].retry:
             batch.dead_letter, self._solo = state.dead_letter, state.solo
         self._running[batch] = None
         return batch
 
-    def _start_probe(self, delivery: Delivery) -> Batch | None:
+    def _start_probe(self, delivery: Delivery, now: float) -> Batch | None:
         if self._may_start(delivery):
             delivery.retry = delivery.retry or RetryState()
-            self._probe = self._start([delivery], [self._scheduler.take_one(delivery)])
+            self._probe = self._start([delivery], [self._scheduler.take_one(delivery)], now)
         return self._probe
 
     def _put_back(self, deliveries: Sequence[Delivery], now: float) -> None:
@@ -234,11 +235,11 @@ class ConsumerCore:
         if through:
             self._finished["done"] += through
             if not batch.dead_letter:
-                self._succeeded(batch, now)
+                self._succeeded(batch, through[-1], now)
 
-    def _succeeded(self, batch: Batch, now: float) -> None:
+    def _succeeded(self, batch: Batch, delivery: Delivery, now: float) -> None:
         self._step += 1
-        self._outage.note_success(batch.began, self._step, batch.deliveries[0].retry)
+        self._outage.note_success(delivery, batch.began, self._step)
         if (hold := self._outage.hold) and batch.began > hold.step:
             self._resume(now)
 
@@ -260,9 +261,9 @@ class ConsumerCore:
                 self._wait_in_hold(state, now)
                 if was_probe:
                     outage.probe_failed(now)
-            elif decision is Decision.EXHAUSTED and others_work:
+            elif decision is Decision.EXHAUSTED and others_work and not outage.comes_and_goes(state):
                 state.dead_letter = describe(state)
-            elif (was_probe and self._exhausted) or outage.everything_fails or self._all_try_later(delivery):
+            elif outage.everything_fails or self._all_try_later(delivery):
                 self._wait_in_hold(state, now)
                 self._begin_hold(error, now)
             elif decision is Decision.EXHAUSTED:
@@ -280,30 +281,36 @@ class ConsumerCore:
     def _judge_exhausted(self, now: float) -> Batch | None:
         """Settle the fate of events that have used their attempts. That may take a call to an event of another key."""
         outage = self._outage
-        self._condemn([each for each in self._exhausted if outage.succeeded_since(_state(each).last_failed)], now)
+        for each in [each for each in self._exhausted if outage.succeeded_since(_state(each).last_failed)]:
+            self._pass_verdict(each, now, one_more_call=outage.may_have_just_ended(_state(each), now))
         if not self._exhausted or self._probe:
             return None
         running, state = self._running_deliveries(), _state(self._exhausted[0])
         news_is_coming = bool(self._sending) or not all(map(has_failed, running))
-        unexplained = outage.unexplained_failures(running)
-        if (news_is_coming or unexplained < _SURELY_AN_OUTAGE) and (other := next(outage.untried(), None)):
-            return self._start_probe(other)
+        if (news_is_coming or not outage.surely_an_outage(running)) and (other := next(outage.untried(), None)):
+            return self._start_probe(other, now)
         if news_is_coming:
             return None
-        if unexplained > 1 or outage.still_unreachable(state):
+        unexplained, first = outage.unexplained_failures(running), self._exhausted[0]
+        if unexplained > 1 or (unexplained and outage.keeps_failing(first)):
             assert state.error
             self._begin_hold(state.error, now)
-        else:
-            self._condemn(self._exhausted, now)
+            return None
+        if unexplained:
+            outage.note_blame_without_evidence(first)
+        for each in list(self._exhausted):
+            self._pass_verdict(each, now, one_more_call=False)
         return None
 
-    def _condemn(self, deliveries: list[Delivery], now: float) -> None:
-        if deliveries:
-            for state in map(_state, deliveries):
-                state.dead_letter, state.due = describe(state), now
-                self._outage.note_dead_letter(state)
-            self._exhausted = [each for each in self._exhausted if not _state(each).dead_letter]
-            self._scheduler.reschedule(now)
+    def _pass_verdict(self, delivery: Delivery, now: float, *, one_more_call: bool) -> None:
+        state = _state(delivery)
+        if one_more_call:
+            state.extra_calls += 1
+        else:
+            state.dead_letter = describe(state)
+        state.due = now
+        self._exhausted.remove(delivery)
+        self._scheduler.reschedule_one(delivery, now)
 
     def _begin_hold(self, error: Exception, now: float) -> None:
         self._outage.begin_hold(error, self._next_step(), now)
@@ -321,8 +328,8 @@ class ConsumerCore:
             return None
         for first in [queue[0] for queue in self._scheduler.idle_queues()]:
             if first.retry and first.retry.dead_letter and first.retry.due <= now and self._may_start(first):
-                return self._start([first], [self._scheduler.take_one(first)])
-        if (chosen := self._outage.choose_probe(now)) and (probe := self._start_probe(chosen)):
+                return self._start([first], [self._scheduler.take_one(first)], now)
+        if (chosen := self._outage.choose_probe(now)) and (probe := self._start_probe(chosen, now)):
             return probe
         hold.next_probe = now + max(0.05, min(self._retry.delay, 1.0))  # nothing is due yet
         return None

@@ -1,5 +1,6 @@
 """Runs the core with threads: handlers on some, and the source on one more."""
 
+import math
 import threading
 import time
 from collections.abc import Collection, Hashable, Sequence
@@ -48,6 +49,7 @@ class ThreadDriver(SourceListener):
         self._idle_hold_seconds: float | None = None
         self._handler_may_poll = self._handler_polls = False
         self._active_at = self._handler_polled_at = 0.0
+        self._timer_due = math.inf
         self._hold: Hold | None = None
         self._shards: frozenset[int] | None = None
         self._errors: list[BaseException] = []
@@ -121,11 +123,22 @@ class ThreadDriver(SourceListener):
                     if core.ready_count or core.next_due is not None:
                         self._work_came.notify()
                     return batch
-                wait = None if (due := core.next_due) is None else min(max(0.001, due - now), 3600)
-                if threading.current_thread() is threading.main_thread():
-                    wait = min(wait or HEED_SECONDS, HEED_SECONDS)
-                self._work_came.wait(wait)
+                self._wait_for_work(now)
         return None
+
+    def _wait_for_work(self, now: float) -> None:
+        """One idle thread is enough to wake at the next due time."""
+        due = self._core.next_due
+        wait = None
+        if due is not None and due < self._timer_due:
+            self._timer_due, wait = due, min(max(0.001, due - now), 3600)
+        else:
+            due = None
+        if threading.current_thread() is threading.main_thread():
+            wait = min(wait or HEED_SECONDS, HEED_SECONDS)
+        self._work_came.wait(wait)
+        if due == self._timer_due:
+            self._timer_due = math.inf
 
     def _poll_until_there_is_work(self) -> None:
         """A lone handler with nothing to do polls for itself, which saves two changes of thread for each fetch."""

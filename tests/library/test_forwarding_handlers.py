@@ -4,7 +4,9 @@ import signal
 import sqlite3
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 
 import pytest
 from support import Processes, lanes, numbers, owed, quick_on, running, send, take, until
@@ -54,6 +56,45 @@ def test_a_refusal_that_the_handler_caught_does_not_fail_its_event(topic, target
 
         topic.consumer("g", forward).run(until_idle=True)
     assert (list(topic.dead_letters("g")), owed(topic)) == ([], [])
+
+
+@lanes("rabbitmq-quorum")
+def test_a_send_on_another_thread_is_the_events_if_it_runs_in_the_handlers_context(topic, target):
+    send(topic, range(20))
+    with target.producer() as onward, ThreadPoolExecutor(3) as pool:
+
+        def forward(message):
+            key = None if message.id == "7" else message.key
+            pool.submit(copy_context().run, onward.send, message.value, key=key, id=message.id).result()
+
+        topic.consumer("g", forward, retry=FAST, concurrency=4).run(until_idle=True)
+    assert [each.id for each in topic.dead_letters("g")] == ["7"]
+    assert len(set(owed(target))) == 19
+
+
+def test_an_on_receipt_that_sends_takes_no_failure_away_from_its_caller(target):
+    def audit(receipt):
+        if receipt.id == "refused":
+            producer.send("it failed", key="audit", id="audit")
+
+    with target.producer(on_receipt=audit) as producer:
+        producer.send(1, id="refused")
+        with pytest.raises(SendError, match="refused"):
+            producer.flush()
+    assert owed(target) == ["audit"]
+
+
+@lanes("kafka", "rabbitmq-quorum")
+def test_an_on_receipt_may_send_through_a_producer_with_max_lag(topic):
+    def echo(receipt):
+        if not receipt.id.startswith("echo"):
+            producer.send({"n": 0}, id=f"echo-{receipt.id}")
+
+    handled = []
+    with running(topic, handled.append), topic.producer(max_lag=("g", 5), on_receipt=echo) as producer:
+        for n in range(20):
+            producer.send({"n": n}, id=str(n))
+        until(lambda: len(handled) == 40)
 
 
 @lanes("rabbitmq-quorum")

@@ -217,6 +217,13 @@ def test_the_wrong_codec_stops_the_consumer_with_nothing_committed(concurrency, 
     assert (source.committed, source.letters) == ([], {})
 
 
+def test_the_wrong_codec_on_events_that_come_singly_says_how_many_need_a_redrive():
+    source = MemorySource(events(20), prefetch=1)
+    with pytest.raises(InputError, match=r"the first 9, .* are dead letters to redrive"):
+        run(source, print, codec=order_codec())
+    assert len(source.letters) == 9
+
+
 @CONCURRENCY
 @pytest.mark.parametrize(("bad", "good"), [(1, 0), (9, 0), (30, 1)])
 def test_undecodable_events_that_are_few_or_beside_a_good_one_are_set_aside(concurrency, bad, good):

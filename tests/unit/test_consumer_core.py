@@ -1,7 +1,7 @@
 """The consumer's core as a state machine: any order of fetches, failures, outages, rebalances and stops."""
 
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import pytest
 from hypothesis import settings
@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from brokerlab import DoNotRetry, Retry, TryLater
 from brokerlab.consumers.contract import Delivery
-from brokerlab.consumers.core.batch import Postpone
+from brokerlab.consumers.core.batch import Batch, Postpone
 from brokerlab.consumers.core.offsets import OffsetTracker
 from brokerlab.consumers.core.state import ConsumerCore, CoreOptions
 
@@ -200,13 +200,11 @@ def deliveries_kept_by(thing):
         return 1
     if isinstance(thing, dict):
         return deliveries_kept_by([*thing, *thing.values()])
-    if isinstance(thing, str | bytes):
-        return 0
-    if hasattr(thing, "__dict__"):
-        return deliveries_kept_by(vars(thing))
-    if hasattr(thing, "deliveries"):
+    if isinstance(thing, list | tuple | set | deque):
+        return sum(map(deliveries_kept_by, thing))
+    if isinstance(thing, Batch):
         return len(thing.deliveries)
-    return sum(map(deliveries_kept_by, thing)) if hasattr(thing, "__iter__") else 0
+    return deliveries_kept_by(vars(thing)) if hasattr(thing, "__dict__") and not isinstance(thing, type) else 0
 
 
 TestGroup = Group.TestCase

@@ -23,6 +23,7 @@ class Run:
 
     def __init__(self, count, fails, *, keys=10, shards=2, concurrency=1, seconds=0.001, every=0.0, until=900, **more):
         random.seed(count)
+        slow = more.pop("times", {})
         self.calls, self.handled, self.letters, self.handed_back, self.holds = [], [], {}, [], set()
         self.core = core = ConsumerCore(CoreOptions(more.pop("retry", Retry()), concurrency > 1, **more))
         coming = deque(
@@ -38,7 +39,10 @@ class Run:
                     error = None if batch.dead_letter else fails(int(event.id), getattr(event.retry, "attempt", 1), now)
                     if not batch.dead_letter:
                         self.calls.append((int(event.id), now, error))
-                    heapq.heappush(running, (now + seconds * random.uniform(0.5, 1.5), batch.began, batch, error))
+                    heapq.heappush(
+                        running,
+                        (now + slow.get(int(event.id), seconds) * random.uniform(0.5, 1.5), batch.began, batch, error),
+                    )
             due = core.next_due if len(running) < concurrency else None
             times = [running[0][0] if running else None, coming[0][0] if coming else None, due]
             now = max(now, min((each for each in times if each is not None), default=until))
@@ -110,7 +114,7 @@ def test_poison_events_among_good_ones_are_all_set_aside(poison, keys, shards, c
 
 @CONCURRENCY
 @pytest.mark.parametrize("shards", [1, 6])
-@pytest.mark.parametrize("poison", [[0], [17], [99], [5, 28, 51, 74, 99]])
+@pytest.mark.parametrize("poison", [[0], [17], [99], [40, 41, 42], [5, 28, 51, 74, 99]])
 def test_a_poison_event_gets_just_its_three_attempts_and_no_hold(concurrency, shards, poison):
     run = Run(100, poisoned(*poison), shards=shards, concurrency=concurrency)
     assert run.letters == dict.fromkeys(poison, 3)
@@ -127,6 +131,17 @@ def test_a_lone_poison_event_with_no_other_key_to_try_is_set_aside(error, count)
 def test_two_poison_events_in_one_burst_are_set_aside_though_no_call_begins_after_them():
     run = Run(20, poisoned(3, 11), keys=20, concurrency=32, seconds=0.01)
     assert run.letters == {3: 3, 11: 3}
+
+
+def test_two_poison_events_that_fail_after_the_other_keys_are_done_hold_up_nothing():
+    slow = {21: 1.0, 32: 1.0}
+    run = Run(200, poisoned(*slow), concurrency=8, times=slow)
+    assert (run.letters, len(run.handled), run.holds) == ({21: 3, 32: 3}, 198, set())
+
+
+def test_in_a_trickle_any_other_error_costs_two_letters_at_most():
+    run = Run(50, outage(0, 100, RuntimeError), every=3)
+    assert (run.letters, len(run.handled)) == ({0: 3, 1: 3}, 48)
 
 
 @CONCURRENCY
@@ -163,10 +178,30 @@ def test_a_dependency_that_comes_and_goes_blames_nobody(concurrency):
     assert (run.letters, len(run.handled)) == ({}, 2000)
 
 
+@pytest.mark.parametrize("error", [ConnectionError, RuntimeError])
+@pytest.mark.parametrize(("concurrency", "seconds"), [(8, 0.02), (32, 0.2)])
+@pytest.mark.parametrize(("up", "down", "most"), [(0.5, 2, 0), (1, 3, 0), (0.1, 1, 7), (0.5, 1, 7)])
+def test_a_flapping_dependency_blames_at_most_the_last_few_events(error, concurrency, seconds, up, down, most):
+    """When it is up for about one call's time and few events are left, they fail while others succeed."""
+
+    def fails(n, attempt, now):
+        return error() if now % (up + down) > up else None
+
+    run = Run(600, fails, keys=200, shards=6, concurrency=concurrency, seconds=seconds, until=9000)
+    assert len(run.letters) <= most
+    assert len(run.letters) + len(run.handled) == 600
+
+
 @CONCURRENCY
-def test_calls_that_time_out_slowly_are_an_outage_too(concurrency):
-    run = Run(100, outage(0, 120, TimeoutError), concurrency=concurrency, seconds=5, until=2000)
-    assert (run.letters, len(run.handled)) == ({}, 100)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_outage_of_calls_that_time_out_slowly_blames_nobody_whenever_it_ends(concurrency, shards):
+    for end in (*range(2, 60, 2), 120):
+        run = Run(40, outage(0, end, RuntimeError), shards=shards, concurrency=concurrency, seconds=5, until=2000)
+        assert (end, run.letters, len(run.handled)) == (end, {}, 40)
+
+
+def test_a_poison_event_that_fails_slowly_gets_one_more_call_and_no_more():
+    assert Run(5, poisoned(0), shards=1, seconds=5).letters == {0: 4}
 
 
 @pytest.mark.parametrize(("keys", "every"), [(1, 0), (10, 3)])
