@@ -39,7 +39,8 @@ class OffsetTracker:
         """How many of the log's next offsets may be delivered before the note could outgrow its limit."""
         if self._floor <= offsets[0] and offsets[-1] + 2 - self._floor <= self._note_bits:
             return len(offsets)  # one bit for each offset is enough
-        self._floor = min(min(self._open, default=offsets[0]), self._owed[0] if self._owed else offsets[0], offsets[0])
+        self._forget_owed_below(offsets[0])
+        self._floor = min(min(self._open, default=offsets[0]), offsets[0])
         described = bisect_left(offsets, self._done_below)  # the note covers these already
 
         def overflows(index: int) -> bool:

@@ -37,6 +37,15 @@ def test_an_owed_event_that_retention_removed_does_not_hold_the_position():
     assert second.checkpoint() == (3, "")
 
 
+def test_owed_events_that_retention_removed_leave_room_for_those_that_follow():
+    first, offset = OffsetTracker(0, None, 200), 0
+    while first.room_for([offset]):
+        first.deliver(offset)
+        first.settle([offset] if offset % 15 else [])
+        offset += 1
+    assert OffsetTracker(*first.checkpoint(), 200).room_for([300_000, 300_001]) == 2
+
+
 def test_a_note_is_ignored_after_the_log_is_cut_back_or_the_position_moved():
     first = OffsetTracker(5)
     first.deliver(5), first.deliver(6), first.settle([6])
