@@ -47,4 +47,5 @@ class Commit:
         """Whether it was made for a deleted topic. One that was mirrored from another cluster still counts."""
         if not self.topic_id or not topic_id:
             return False
-        return self.topic_id != topic_id and self.topic_id.rpartition("/")[0] == topic_id.rpartition("/")[0]
+        same_cluster = self.topic_id.partition("/")[0] == topic_id.partition("/")[0]  # a topic's id can hold a slash
+        return same_cluster and self.topic_id != topic_id

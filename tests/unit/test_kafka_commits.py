@@ -42,3 +42,9 @@ def test_only_a_commit_for_another_topic_of_the_same_cluster_is_stale():
 def test_only_gaps_below_the_logs_start_count(log_start, offsets, removed):
     client = SimpleNamespace(get_watermark_offsets=lambda *_, **__: (log_start, 100))
     assert count_removed(client, ("t", 0), Partition(next_offset=10), offsets) == removed
+
+
+def test_a_slash_in_a_topics_id_does_not_hide_that_it_was_made_again():
+    assert Commit(1, topic_id="cluster/a/b").is_stale("cluster/cd")
+    assert Commit(1, topic_id="cluster/ab").is_stale("cluster/c/d")
+    assert not Commit(1, topic_id="cluster/a/b").is_stale("mirror/c/d")
