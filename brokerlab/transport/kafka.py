@@ -66,9 +66,10 @@ class Denied(BrokerError):
     """The cluster refused the login, or the account lacks a permission."""
 
 
-def without_membership(address: KafkaAddress) -> KafkaAddress:
-    """The address for a client that is not one of the group's consumers, so that their settings do not apply."""
-    return replace(address, settings={k: v for k, v in address.settings.items() if k not in _MEMBER_SETTINGS})
+def without_membership(address: KafkaAddress, *, keep: str | None = None) -> KafkaAddress:
+    """The address for a client that is no member of the user's consumer group, such as a share consumer."""
+    dropped = _MEMBER_SETTINGS - {keep}
+    return replace(address, settings={k: v for k, v in address.settings.items() if k not in dropped})
 
 
 def open_client(

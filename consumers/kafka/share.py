@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from confluent_kafka import AcknowledgeType, KafkaException, ShareConsumer
 
@@ -12,19 +12,11 @@ from brokerlab.consumers.contract import READ_AHEAD_BYTES, Delivery, Settlement,
 from brokerlab.consumers.kafka.health import HealthCheck
 from brokerlab.consumers.kafka.messages import delivery_of
 from brokerlab.transport.addresses import KafkaAddress
-from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate
+from brokerlab.transport.kafka import DENIED, REQUEST_SECONDS, open_client, translate, without_membership
 
 _CLOSE_SECONDS = 5.0
 _QUIET_SECONDS = 6.0
 """Longer than the broker's default heartbeat, by which partitions are handed out."""
-_NOT_FOR_SHARING = {
-    "auto.commit.interval.ms",
-    "group.protocol",
-    "session.timeout.ms",
-    "heartbeat.interval.ms",
-    "partition.assignment.strategy",
-}
-"""Settings for the `kafka` lane's groups, which this client refuses."""
 
 log = logging.getLogger("brokerlab")
 
@@ -54,8 +46,8 @@ class ShareSource:
 
     def __init__(self, address: KafkaAddress, shares: list[Share], prefetch: int, *, automatic: bool) -> None:
         self._automatic = automatic
-        settings = {name: value for name, value in address.settings.items() if name not in _NOT_FOR_SHARING}
-        self._address, self._shares, self._prefetch = replace(address, settings=settings), shares, prefetch
+        self._address = without_membership(address, keep="max.poll.interval.ms")  # the client refuses the others
+        self._shares, self._prefetch = shares, prefetch
         self._members: dict[str, _Member] = {}
         self._settled = threading.Event()
         self._health = HealthCheck(address, {share.topic: share.topic_id for share in shares})
