@@ -14,6 +14,7 @@ from brokerlab.consumers.contract import READ_AHEAD_BYTES, SourceListener
 from brokerlab.consumers.kafka import source as source_module
 from brokerlab.consumers.kafka.commits import Commit
 from brokerlab.lanes.contract import SourceOptions
+from brokerlab.lanes.kafka.creation import ensure_letter_topic, ensure_topic
 
 PROTOCOLS = pytest.mark.parametrize("settings", [pytest.param({}, id="classic"), slow(KIP_848, id="kip-848")])
 
@@ -147,6 +148,13 @@ def test_a_share_group_passes_over_aborted_events(make_topic, addresses, made_by
     assert numbers(got) == [1]
 
 
+@lanes("kafka-share")
+def test_a_share_consumer_drops_only_the_settings_that_its_client_refuses(make_topic):
+    settings = {"group.instance.id": "a", "group.remote.assignor": "range", "max.poll.interval.ms": 600_000}
+    with reading(make_topic(shards=1, kafka_settings=settings)) as reader:
+        assert settings.keys() & reader.source._address.settings.keys() == {"max.poll.interval.ms"}
+
+
 @PROTOCOLS
 def test_when_the_commits_cannot_be_read_the_partition_waits_for_them(make_topic, monkeypatch, settings):
     topic = make_topic(shards=1, kafka_settings=settings)
@@ -235,7 +243,47 @@ def test_after_its_commits_expire_a_group_skips_nothing_and_repeats_no_redrive(m
     assert sorted(read_all(later)) == ([1, 2, 3] if recorded else [2, 3])
 
 
-def test_a_group_name_that_runs_on_another_topic_is_explained(topic, addresses):
+def test_each_prefix_has_its_own_group_which_is_new_only_once(make_topic, caplog):
+    send(blue := make_topic(shards=1), range(5))
+    green = make_topic(shards=1, groups=[], group_prefix=f"{blue.name}-green")
+    assert green.create_group("g", "end")
+    assert (green.backlog("g"), caplog.text) == (0, "")
+    expire_commits(green)
+    assert not green.create_group("g", "end")
+    assert green.backlog("g") == 5
+    assert "up to 5 events repeat" in caplog.text
+
+
+@pytest.mark.parametrize("maker", ["an operator", "the first release"])
+def test_a_redrive_topic_with_no_record_shows_an_old_group_only_if_brokerlab_made_it(make_topic, caplog, maker):
+    send(topic := make_topic(shards=1, groups=[]), range(5))
+    if new := maker == "an operator":
+        ensure_topic(topic.lane.admin, topic.lane.redrive_topic("g"), 1, {"retention.ms": -1})
+    else:
+        ensure_letter_topic(topic.lane.admin, topic.lane.redrive_topic("g"), 1, topic.name)
+    assert topic.create_group("g", "end") == new
+    assert (topic.backlog("g"), "repeat" in caplog.text) == (0 if new else 5, not new)
+
+
+@pytest.mark.slow
+def test_a_group_that_the_first_release_redrove_gets_a_record(make_topic, caplog):
+    send(topic := make_topic(shards=1), [0, 1])
+    with running(topic, refuse):
+        until(lambda: topic.backlog("g") == 0)
+    topic.redrive("g", ["0"])
+    assert read_all(topic) == [0]
+    topic.redrive("g", ["1"])
+    topic.lane.admin.delete_topics([topic.lane.progress_topic("g")])
+    until(lambda: not topic.lane.admin.partitions(topic.lane.progress_topic("g")))
+    topic.create_group("g")
+    remove_below(topic, 2)
+    expire_commits(topic)
+    caplog.clear()
+    assert read_all(make_topic(shards=1)) == [1]
+    assert caplog.text == ""
+
+
+def test_a_group_name_that_runs_on_another_topic_is_explained(topic, addresses, caplog):
     other = Topic(f"{topic.name}-b", "kafka", codec=topic.codec, group_prefix=topic.name, shards=1, **addresses)
     with other, reading(topic) as first:
         first.read_all()
@@ -245,6 +293,8 @@ def test_a_group_name_that_runs_on_another_topic_is_explained(topic, addresses):
         other.create_group("g")
         with pytest.raises(InputError, match="use the same Kafka group"):
             other.rewind("g")
+        assert not other.create_group("g", "end")
+    assert "repeat" not in caplog.text
 
 
 def test_a_member_that_holds_is_shown_only_while_it_is_there(make_topic):

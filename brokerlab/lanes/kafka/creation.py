@@ -45,6 +45,12 @@ def ensure_letter_topic(admin: KafkaAdmin, topic: str, partitions: int, source: 
     return admin.partitions(topic) or _create(admin, topic, partitions, ever_plainer())
 
 
+def has_letter_settings(admin: KafkaAdmin, topic: str) -> bool:
+    """Whether it has the retention and size limit that brokerlab gives, which suggests that no operator made it."""
+    config = admin.topic_config(topic) or {}
+    return config.get("retention.ms") == "-1" and config.get(_SIZE) == str(LETTER_LIMITS.size)
+
+
 def expiry(config: Mapping[str, str]) -> str | None:
     """In words, when a topic with these settings removes a record. None if it never does."""
     policy, limits = config.get("cleanup.policy", "delete"), []

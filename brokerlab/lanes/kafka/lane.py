@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -21,9 +21,16 @@ from brokerlab.consumers.kafka.source import KafkaSource
 from brokerlab.errors import BrokerError, InputError, Unreachable
 from brokerlab.lanes.contract import LETTER_LIMITS, Lane, Setup, ShardView, SourceOptions
 from brokerlab.lanes.kafka.admin import KafkaAdmin
-from brokerlab.lanes.kafka.creation import ensure_letter_topic, ensure_topic, expiry
+from brokerlab.lanes.kafka.creation import ensure_letter_topic, ensure_topic, expiry, has_letter_settings
 from brokerlab.lanes.kafka.letters import REDRIVEN_FROM, LetterReader, mark_of
-from brokerlab.lanes.kafka.redrives import ProgressWriter, group_lock, read_progress
+from brokerlab.lanes.kafka.redrives import (
+    COMMITTED,
+    CREATED,
+    GroupRecord,
+    ProgressWriter,
+    group_lock,
+    read_group_record,
+)
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.producers.contract import Limits, Receipt, Sender, SendError, send_all, send_in_key_order
 from brokerlab.producers.kafka import KafkaSender
@@ -72,28 +79,44 @@ class KafkaLane(Lane):
         self.admin.grow_topic(self.topic, shards)
 
     def create_group(self, group: str, start: Start) -> bool:
+        ensure_letter_topic(self.admin, self._dead_topic, self.shard_count(), self.topic)
+        group_id, redrive = self.group_id(group), self.redrive_topic(group)
+        # The commits are read last, since a member that starts at the same time writes them first.
+        redrive_ends = self.admin.offsets(redrive, OffsetSpec.latest())
+        record = GroupRecord()
+        if redrive_ends:
+            record = read_group_record(self.admin, self.progress_topic(group), group_id, self.admin.topic_id(redrive))
+        has_commits = bool(self.admin.committed(group_id, self.topic))
+        known = has_commits or bool(record.state) or self._used_without_record(group, record, redrive_ends)
+        if known and any(redrive_ends):
+            self._restore_redrive_commits(group, redrive_ends, record.progress, all_expired=not has_commits)
+        if known and not has_commits:
+            self._restore_commits(group, warn=record.state != CREATED)
+        new = not known and self._place(group, start)
+        refusal = None if record.readable else self._ensure_progress_topic(group)
+        self._ensure_redrive_topic(group)
+        if refusal and new and start != "start":
+            log.warning("%s; if the commits of %s expire, it can be taken for new and skip events", refusal, group)
+        if not refusal and record.state != COMMITTED:
+            self._write_record(group, record.state)
+        return new
+
+    def _ensure_redrive_topic(self, group: str) -> None:
         shards, redrive = self.shard_count(), self.redrive_topic(group)
-        ensure_letter_topic(self.admin, self._dead_topic, shards, self.topic)
-        new = self._place_if_new(group, start)
-        if ensure_letter_topic(self.admin, redrive, shards, self.topic) < shards:  # last: it shows the group is not new
+        if ensure_letter_topic(self.admin, redrive, shards, self.topic) < shards:
             try:
                 self.admin.grow_topic(redrive, shards)
             except Denied as error:
                 log.warning("%s; a redriven event may run beside another of its key", error)
-        return new
 
-    def _place_if_new(self, group: str, start: Start) -> bool:
+    def _used_without_record(self, group: str, record: GroupRecord, redrive_ends: list[int]) -> bool:
+        """Whether the redrive topic shows a group that left no record, as the first release's did not."""
+        if not redrive_ends or record.has_others:
+            return False
+        return any(redrive_ends) or (not record.readable and has_letter_settings(self.admin, self.redrive_topic(group)))
+
+    def _place(self, group: str, start: Start) -> bool:
         group_id = self.group_id(group)
-        # In this order, since a member that starts at the same time commits before it creates the topic.
-        redrive_ends = self.admin.offsets(self.redrive_topic(group), OffsetSpec.latest())
-        has_commits = bool(self.admin.committed(group_id, self.topic))
-        if any(redrive_ends):
-            self._restore_redrive_commits(group, redrive_ends, all_expired=not has_commits)
-        if has_commits:
-            return False
-        if redrive_ends:
-            self._restore_commits(group, start)
-            return False
         offsets = {**self._resolve("start"), **self._resolve(start)}
         if self.admin.set_committed(group_id, self.topic, offsets):
             return True
@@ -103,23 +126,24 @@ class KafkaLane(Lane):
             raise self._in_use(group, "placed")
         return True
 
-    def _restore_commits(self, group: str, start: Start) -> None:
+    def _restore_commits(self, group: str, *, warn: bool) -> None:
         """Nothing tells how far the group had got, so only the start is sure to skip nothing."""
         spans = self.admin.spans(self.topic)
         self.admin.set_committed(self.group_id(group), self.topic, {n: span.start for n, span in enumerate(spans)})
-        if (kept := sum(map(len, spans))) or start != "start":
+        if warn and (kept := sum(map(len, spans))):
             log.warning(
-                "the group %s has a redrive topic but no commits on %s, as when they have expired. It reads from the "
+                "the group %s is not new but has no commits on %s, as when they have expired. It reads from the "
                 "start, so up to %d events repeat; only a rewind moves it",
                 *(group, self.topic, kept),
             )
 
-    def _restore_redrive_commits(self, group: str, ends: list[int], *, all_expired: bool) -> None:
+    def _restore_redrive_commits(
+        self, group: str, ends: list[int], recorded: Mapping[int, int], *, all_expired: bool
+    ) -> None:
         group_id, redrive = self.group_id(group), self.redrive_topic(group)
         committed = self.admin.committed(group_id, redrive)
         if not (missing := [number for number, end in enumerate(ends) if end and number not in committed]):
             return
-        recorded = read_progress(self.admin, self.progress_topic(group), group_id, self.admin.topic_id(redrive))
         starts = {number: recorded[number] for number in missing if number in recorded}
         if all_expired and (unknown := {number: ends[number] for number in missing if number not in recorded}):
             log.warning("nothing records how far the group %s got in %s: those events count as handled", group, redrive)
@@ -163,7 +187,10 @@ class KafkaLane(Lane):
         topic_ids = {topic: self.admin.topic_id(topic) for topic in (self.topic, redrive)}
         reads = Subscription(self.group_id(group), self.topic, redrive, topic_ids)
         starts = self._redrive_starts.get(group, {})
-        progress = ProgressWriter(self.address, self.progress_topic(group), topic_ids[redrive], starts)
+        kept_in = None
+        with suppress(Denied):
+            kept_in = self.progress_topic(group) if self.admin.partitions(self.progress_topic(group)) else None
+        progress = ProgressWriter(self.address, kept_in, reads.group_id, topic_ids[redrive], starts)
         return KafkaSource(self.address, reads, progress, prefetch, automatic=options.automatic)
 
     def letter_writer(self, group: str) -> DeadLetterWriter:
@@ -218,19 +245,34 @@ class KafkaLane(Lane):
 
     def _record_progress(self, group: str) -> None:
         """Before events are redriven, so that they still count as waiting if the group's commits expire."""
-        topic, redrive = self.progress_topic(group), self.redrive_topic(group)
+        if refusal := self._ensure_progress_topic(group):
+            log.warning("%s; if the group's commits expire, redriven events that still wait will be skipped", refusal)
+        else:
+            self._write_record(group)
+
+    def _ensure_progress_topic(self, group: str) -> BrokerError | None:
+        """None once it exists, or why the cluster refuses it. A group works without it."""
         try:
-            if not self.admin.partitions(topic):
-                ensure_topic(self.admin, topic, 1, {"cleanup.policy": "compact"})
+            if not self.admin.partitions(self.progress_topic(group)):
+                ensure_topic(self.admin, self.progress_topic(group), 1, {"cleanup.policy": "compact"})
         except Unreachable:
             raise
-        except BrokerError as error:
-            log.warning("%s; if the group's commits expire, redriven events that still wait will be skipped", error)
+        except BrokerError as refusal:
+            return refusal
+        return None
+
+    def _write_record(self, group: str, recorded_state: str | None = None) -> None:
+        """Unless the group is still in `recorded_state`. It has no commits yet if its name runs on another topic."""
+        group_id, redrive = self.group_id(group), self.redrive_topic(group)
+        state = COMMITTED if self.admin.committed(group_id, self.topic) else CREATED
+        if state == recorded_state:
             return
-        positions = self._redrive_starts.get(group, {}) | self.admin.committed(self.group_id(group), redrive)
-        with closing(ProgressWriter(self.address, topic, self.admin.topic_id(redrive), {})) as progress:
+        positions = self._redrive_starts.get(group, {}) | self.admin.committed(group_id, redrive)
+        writer = ProgressWriter(self.address, self.progress_topic(group), group_id, self.admin.topic_id(redrive), {})
+        with closing(writer):
             for number in range(self.admin.partitions(redrive)):
-                progress.write(number, positions.get(number, 0))
+                writer.write(number, positions.get(number, 0))
+            writer.write("state", state)
 
     def _keep_marks(self, group: str) -> None:
         """If the redrive topic may forget what was redriven, say so beside the letters too."""

@@ -1,9 +1,10 @@
-"""Lets one redrive of a group run at a time, and remembers how far the group has handled its redriven events."""
+"""Lets one redrive of a group run at a time, and keeps what must be known of a group once its commits expire."""
 
 import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError
@@ -16,6 +17,7 @@ from brokerlab.transport.addresses import KafkaAddress
 from brokerlab.transport.kafka import DENIED, Denied, open_client, translate, without_membership
 from brokerlab.transport.record import Record, text
 
+CREATED, COMMITTED = "created", "committed"
 LOCK_WAIT_SECONDS = 30.0
 _LOCK_SETTINGS = {
     "session.timeout.ms": 6000,  # how long a killed holder keeps it: the least that a broker allows by default
@@ -61,25 +63,49 @@ def group_lock(address: KafkaAddress, lock_id: str, topic: str) -> Iterator[None
         yield
 
 
-def read_progress(admin: KafkaAdmin, topic: str, group_id: str, redrive_id: str | None) -> dict[int, int]:
+@dataclass
+class GroupRecord:
+    """What the progress topic says of one Kafka group."""
+
+    readable: bool = False
+    """Whether the topic exists, and this account may read it."""
+    state: str | None = None
+    """COMMITTED once the group was seen with commits, CREATED before that, and None if it is unknown."""
+    has_others: bool = False
+    """Whether it names a group under another `group_prefix`."""
+    progress: dict[int, int] = field(default_factory=dict)
     """By partition of the redrive topic, the first offset that is not known to be handled."""
-    progress = {}
+
+
+def read_group_record(admin: KafkaAdmin, topic: str, group_id: str, redrive_id: str | None) -> GroupRecord:
+    found = GroupRecord()
     with suppress(Denied):
         for message in admin.read(topic, group_id):
-            words, key = text(message.value()).split(), text(message.key())
-            if words[:2] == ["1", redrive_id] and len(words) == 3 and (key + words[2]).isdecimal():
-                progress[int(key)] = int(words[2])
-    return progress
+            words, (whose, _, what) = text(message.value()).split(), text(message.key()).rpartition(" ")
+            if words[:2] != ["1", redrive_id] or len(words) != 3:
+                continue
+            if whose != group_id:
+                found.has_others = True
+            elif what == "state":
+                found.state = words[2]
+            elif what.isdecimal() and words[2].isdecimal():
+                found.progress[int(what)] = int(words[2])
+        found.readable = bool(admin.partitions(topic))
+    return found
 
 
 class ProgressWriter:
-    """Copies a group's positions in its redrive topic to a compacted topic, where they do not expire.
+    """Copies a group's state, and its positions in its redrive topic, to a compacted topic where they do not expire.
 
-    A record's key is the partition. Its value is the format's version, the redrive topic's id and the offset.
+    A record's key is the Kafka group's id, and then `state` or a partition. Its value is the format's version, the
+    redrive topic's id, and then the state or the offset. With no `topic`, nothing is written.
     """
 
-    def __init__(self, address: KafkaAddress, topic: str, redrive_id: str | None, starts: Mapping[int, int]) -> None:
-        self._address, self._topic, self._redrive_id, self._starts = address, topic, redrive_id, starts
+    def __init__(
+        self, address: KafkaAddress, topic: str | None, group_id: str, redrive_id: str | None, starts: Mapping[int, int]
+    ) -> None:
+        self._address, self._topic, self._group_id = address, topic, group_id
+        self._redrive_id, self._starts = redrive_id, starts
         self._recorded: dict[int, int] = {}
         self._sender: Sender | None = None
         self._warned = False
@@ -89,14 +115,15 @@ class ProgressWriter:
 
     def record(self, partition: int, offset: int) -> None:
         """It does not wait. Most groups never redrive, so offset 0 is not worth a connection."""
-        if offset != self._recorded.get(partition, 0):
-            self.write(partition, offset)
-
-    def write(self, partition: int, offset: int) -> None:
-        self._sender = self._sender or KafkaSender(self._address, self._topic, Limits(timeout=5))
-        record = Record(None, str(partition).encode(), f"1 {self._redrive_id} {offset}".encode(), shard=0)
-        if self._sender.offer(record, self._on_receipt):
+        if offset != self._recorded.get(partition, 0) and self.write(partition, offset):
             self._recorded[partition] = offset
+
+    def write(self, what: int | str, value: int | str) -> bool:
+        if self._topic is None:
+            return False
+        self._sender = self._sender or KafkaSender(self._address, self._topic, Limits(timeout=5))
+        key, body = f"{self._group_id} {what}", f"1 {self._redrive_id} {value}"
+        return bool(self._sender.offer(Record(None, key.encode(), body.encode(), shard=0), self._on_receipt))
 
     def close(self) -> None:
         if self._sender:
@@ -106,4 +133,4 @@ class ProgressWriter:
     def _on_receipt(self, receipt: Receipt) -> None:
         if receipt.outcome != "confirmed" and not self._warned:
             self._warned = True
-            log.warning("cannot record which redriven events are handled: %s", receipt.reason)
+            log.warning("cannot record the group's progress in %s: %s", self._topic, receipt.reason)

@@ -12,7 +12,7 @@ from brokerlab.consumers.contract import CrashCounter, Delivery, Source, SourceL
 from brokerlab.consumers.kafka.share import Share, ShareSource
 from brokerlab.errors import BrokerError, InputError, Unreachable
 from brokerlab.lanes.contract import ShardView, SourceOptions
-from brokerlab.lanes.kafka.creation import ensure_topic
+from brokerlab.lanes.kafka.creation import ensure_letter_topic, ensure_topic
 from brokerlab.lanes.kafka.lane import KafkaLane, require_confirmed
 from brokerlab.lanes.start import Start
 from brokerlab.producers.contract import Limits, Sender, send_all
@@ -49,6 +49,12 @@ class ShareLane(KafkaLane):
     def create(self, shards: int) -> int:
         config = {name: value for name, value in self.setup.storage_over({}).items() if name != _LIMIT}
         return ensure_topic(self.admin, self.topic, shards, config)
+
+    def create_group(self, group: str, start: Start) -> bool:
+        ensure_letter_topic(self.admin, self._dead_topic, self.shard_count(), self.topic)
+        new = self._place_if_new(group, start)
+        self._ensure_redrive_topic(group)
+        return new
 
     def _place_if_new(self, group: str, start: Start) -> bool:
         main, redrive = self._group_ids(group).values()
