@@ -24,8 +24,18 @@ REQUEST_SECONDS = 20.0
 _LOAN_SECONDS = 0.02
 _ALARM_CHECK_SECONDS = 0.1
 FORBIDDEN, NOT_FOUND, LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
+_OURS = "opened_by_brokerlab"
 
 log = logging.getLogger("brokerlab")
+
+
+def _is_about_another_channel(record: logging.LogRecord) -> bool:
+    """pika warns of each channel that the broker closes. Ours raise Refused, which is often the expected answer."""
+    closed = str(record.msg).startswith("Received remote Channel.Close")
+    return not (closed and any(hasattr(each, _OURS) for each in record.args or ()))
+
+
+logging.getLogger("pika.channel").addFilter(_is_about_another_channel)
 
 
 class Refused(BrokerError):
@@ -263,6 +273,7 @@ class Channel:
         self._confirm: Callable[[Any], None] | None = None
         self._returned = False
         siblings.add(self)
+        setattr(raw, _OURS, True)
         raw.add_on_close_callback(self._on_closed)
         raw.add_on_cancel_callback(self._on_cancelled)
         # pika's close cancels consumers first. RabbitMQ would then feed a single-active queue's next

@@ -39,7 +39,7 @@ def end_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
             since = started
             while not ends[index]:
                 if time.monotonic() - since > _EMPTY_AFTER_SECONDS:
-                    if not channels[index].call("queue_declare", stream, passive=True).message_count:
+                    if not message_count(connection, stream):
                         break
                     if time.monotonic() - started > REQUEST_SECONDS:
                         raise Unreachable(f"the stream {stream} did not answer")
@@ -50,8 +50,17 @@ def end_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
     return ends
 
 
-def first_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
-    """The offset of each stream's oldest message. Retention never empties a stream, so an empty one gives 0."""
+def message_count(connection: Connection, stream: str) -> int:
+    """The leader's count, up to 5 s old. It is 0 for a while after a leader change, so 0 does not prove it empty."""
+    with connection.channel() as channel:
+        return int(channel.call("queue_declare", stream, passive=True).message_count)
+
+
+def first_offsets(connection: Connection, streams: Sequence[str], ends: Sequence[int] | None = None) -> list[int]:
+    """The offset of each stream's oldest message. Retention never empties a stream, so an empty one gives 0.
+
+    `ends` tell which are empty. Without them this goes by the message count, and may give 0 for one that is not.
+    """
     firsts: dict[str, int] = {}
 
     def note(stream: str, _: object, __: object, properties: Any, ___: object) -> None:
@@ -60,13 +69,13 @@ def first_offsets(connection: Connection, streams: Sequence[str]) -> list[int]:
     with ExitStack() as stack:
         channels = [stack.enter_context(_subscribe(connection, e, "first", 1, partial(note, e))) for e in streams]
         started = time.monotonic()
-        for stream, channel in zip(streams, channels, strict=True):
-            while stream not in firsts:
+        for index, stream in enumerate(streams):
+            while stream not in firsts and (ends is None or ends[index]):
                 waited = time.monotonic() - started
-                if waited > _GLANCE_SECONDS and not channel.call("queue_declare", stream, passive=True).message_count:
+                if ends is None and waited > _GLANCE_SECONDS and not message_count(connection, stream):
                     break
-                if waited > REQUEST_SECONDS:
-                    raise Unreachable(f"the stream {stream} did not answer")
+                if waited > REQUEST_SECONDS or channels[index].error:
+                    raise channels[index].error or Unreachable(f"the stream {stream} did not answer")
                 time.sleep(0.005)
     return [firsts.get(stream, 0) for stream in streams]
 

@@ -171,8 +171,19 @@ class AdaptivePrefetchSource(SharedQueueSource):
     def _tend(self) -> None:
         (subscription,) = self._subscriptions
         if self._pace and self._pace.holds_too_many(len(subscription), subscription.oldest, time.monotonic()):
-            self._listener.release({subscription})
-            self._attach(0)  # first: an auto-delete queue would go with its last consumer
-            self._unsubscribe(subscription)
+            self._hand_back(subscription, min(self._pace.limit or self._usual, self._wanted(subscription)))
         else:
             self._adapt(subscription)
+
+    def _hand_back(self, subscription: Subscription, prefetch: int) -> None:
+        """The events go back before the next subscription starts, which would otherwise get later ones first.
+
+        An auto-delete queue would go with its last consumer, so a stand-in bridges the gap. The one event that it
+        takes is later than those handed back, which are more than the new prefetch, and returns to its place.
+        """
+        self._listener.release({subscription})
+        queue, byte_limit = subscription.queue, subscription.mailbox.limit
+        stand_in = self._subscribe(queue, 0, 1, byte_limit)
+        self._unsubscribe(subscription)
+        self._subscribe(queue, 0, prefetch, byte_limit)
+        self._unsubscribe(stand_in)

@@ -12,7 +12,8 @@ from brokerlab.transport.amqp import Connection
 from brokerlab.transport.amqp_messages import record_of, sent_at
 from brokerlab.transport.record import Record
 
-_LOOKS = 4
+COUNT_SECONDS = 6.0
+"""A stream's message count is the leader's. It is renewed every 5 s, and reads 0 for a while after a leader change."""
 
 log = logging.getLogger("brokerlab")
 
@@ -39,36 +40,63 @@ def recover(connection: Connection, names: ShardNames, shard: int, found: Checkp
     return Checkpoint(offset=copy.offset) if copy else found
 
 
-def resume_point(connection: Connection, names: ShardNames, shard: int, found: Checkpoint) -> Checkpoint:
-    checkpoint = recover(connection, names, shard, found)
-    if not _was_replaced(connection, names.stream, checkpoint):
-        return checkpoint
+class Doubt:
+    """The looks at a stream that seems to end before the group's position.
+
+    A reader sees only its own node's replica, which may be catching up, so a short stream proves nothing. It takes a
+    count from the leader that is newer than the position, and that agrees with the replica.
+    """
+
+    def __init__(self) -> None:
+        self._since = self._looked_at = time.monotonic()
+        self._first = 0
+        self._ends: set[int] = set()
+
+    @property
+    def due(self) -> bool:
+        """Time for another look. They grow rarer, as a stream that was made again may stay empty for long."""
+        return time.monotonic() - self._looked_at > min(5.0, max(0.5, (self._looked_at - self._since) / 10))
+
+    @property
+    def stays_empty(self) -> bool:
+        return self._ends == {0} and self._looked_at - self._since > COUNT_SECONDS
+
+    def leader_agrees(self, first: int, end: int, count: int) -> bool:
+        """Note one look. True once it is sure that the leader's log ends where the replica's does."""
+        self._looked_at = time.monotonic()
+        if not self._ends or first != self._first:  # while retention is at work, the count does not tell the end
+            self._since, self._first, self._ends = self._looked_at, first, set()
+        self._ends = {min(self._ends | {end}), max(self._ends | {end})}
+        fresh = count > 0 and self._looked_at - self._since > COUNT_SECONDS
+        return fresh and min(self._ends) <= first + count and _least_end(first, count) <= max(self._ends)
+
+
+def _least_end(first: int, count: int) -> int:
+    """Each segment but the stream's first begins with an entry of the broker's own, which is counted."""
+    return first + count - (first > 0)
+
+
+def resume_point(connection: Connection, stream: str, checkpoint: Checkpoint, doubt: Doubt) -> Checkpoint | None:
+    """None if it cannot be told yet. Then ask again later, with the same `doubt`."""
+    replaced = _was_replaced(connection, stream, checkpoint, doubt)
+    if not replaced:
+        return None if replaced is None else checkpoint
     log.warning(
         "the stream %s no longer holds what the group has read, so it was deleted and made again, or cut back; "
         "the group reads it from the start",
-        names.stream,
+        stream,
     )
     return Checkpoint(checkpoint.epoch + 1)
 
 
-def _was_replaced(connection: Connection, stream: str, checkpoint: Checkpoint) -> bool:
+def _was_replaced(connection: Connection, stream: str, checkpoint: Checkpoint, doubt: Doubt) -> bool | None:
     last_read = int(checkpoint.landmark.partition(":")[0]) if checkpoint.landmark else -1
     reached = max(checkpoint.offset, last_read + 1)
-    if reached and _ends_before(connection, stream, reached):
-        return True
+    if reached and (end := streams.end_offsets(connection, [stream])[0]) < reached:
+        (first,) = streams.first_offsets(connection, [stream], [end])
+        count = streams.message_count(connection, stream)
+        if _least_end(first, count) >= reached and streams.end_offsets(connection, [stream])[0] < reached:
+            raise Unreachable(f"the replica of the stream {stream} at {connection.host} is behind")
+        return doubt.leader_agrees(first, end, count) or None
     there = streams.read(connection, stream, last_read, last_read + 1) if checkpoint.landmark else ()
     return any(landmark(record_of(properties, body)) != checkpoint.landmark for _, properties, body in there)
-
-
-def _ends_before(connection: Connection, stream: str, offset: int) -> bool:
-    """A reader sees its own node's replica, which may be catching up. The message count is the leader's."""
-    for _ in range(_LOOKS):
-        (end,) = streams.end_offsets(connection, [stream])
-        if end >= offset:
-            return False
-        time.sleep(0.2)
-    with connection.channel() as channel:
-        count = channel.call("queue_declare", stream, passive=True).message_count
-    if count > end - streams.first_offsets(connection, [stream])[0]:
-        raise Unreachable(f"the replica of the stream {stream} at {connection.host} is behind")
-    return True

@@ -16,7 +16,7 @@ from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.errors import BrokerError
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import NOT_FOUND, Connection, Refused
-from brokerlab.transport.streams import OFFSET_HEADER, end_offsets, first_offsets
+from brokerlab.transport.streams import OFFSET_HEADER, end_offsets, first_offsets, message_count
 
 COMMIT_SECONDS = 0.2
 _ECHO_SECONDS = 5.0
@@ -41,6 +41,8 @@ class _Shard:
     """That reader, and the one of the redriven events."""
     expected: int | None = None
     """The offset that should come next. None for a group that has no position, and starts wherever the stream does."""
+    doubt: resuming.Doubt | None = None
+    """Set while the shard is this member's, and it cannot tell yet whether the stream is the one that was read."""
 
 
 class StreamSource(AmqpSource):
@@ -151,7 +153,7 @@ class StreamSource(AmqpSource):
         """
         assert self._connection
         if shard.expected is not None and offset - 1 > shard.expected:
-            (first,) = first_offsets(self._connection, [self._names[shard.number].stream])
+            (first,) = first_offsets(self._connection, [self._names[shard.number].stream], [offset + 1])
             if count := progress.unfinished(shard.expected, max(shard.expected, min(first, offset) - 1)):
                 self._listener.skipped(shard.number, count)
 
@@ -171,7 +173,11 @@ class StreamSource(AmqpSource):
     def _own(self, shard: _Shard) -> None:
         assert self._connection
         names, number, found = self._names[shard.number], shard.number, shard.best
-        shard.best = start = resuming.resume_point(self._connection, names, number, found)
+        shard.best = resuming.recover(self._connection, names, number, found)
+        shard.doubt = shard.doubt or resuming.Doubt()
+        if (start := resuming.resume_point(self._connection, names.stream, shard.best, shard.doubt)) is None:
+            return
+        shard.best, shard.doubt = start, None
         shard.expected = None if start == Checkpoint() else start.offset
         shard.progress = OffsetTracker(start.offset, start.note)
         if start == found:
@@ -227,6 +233,8 @@ class StreamSource(AmqpSource):
                     self._write(shard, news)
                 elif age > checkpoints.RENEW_SECONDS:
                     self._write(shard, shard.best)
+            elif shard.doubt and shard.doubt.due and number not in leaving:  # its echo brings the next look
+                self._write(shard, shard.best)
             elif shard.progress is None and age > checkpoints.RENEW_SECONDS:  # a TTL may have emptied the queue
                 self._knock(shard)
         if leaving:
@@ -240,16 +248,21 @@ class StreamSource(AmqpSource):
 
     def _drained(self, connection: Connection) -> bool:
         """The whole group is done: another member's shard may yet come here."""
-        if any(shard.progress is None and shard.held for shard in self._shards.values()):
+        empty = {number for number, shard in self._shards.items() if shard.doubt and shard.doubt.stays_empty}
+        if any(shard.progress is None and shard.held and n not in empty for n, shard in self._shards.items()):
             return False  # it is on its way
         with connection.channel() as channel:
             if any(channel.call("queue_declare", each.redrive, passive=True).message_count for each in self._names):
                 return False
         owned = ((n, shard.progress) for n, shard in self._shards.items() if shard.progress is not None)
         positions = {number: (progress.checkpoint() or (0,))[0] for number, progress in owned}
+        positions |= dict.fromkeys(empty, 0)
         if len(positions) < len(self._names):
             if (shown := checkpoints.read_shown(connection, self._names[0].shown, len(self._names))) is None:
                 return False
             positions = {number: copy.offset for number, copy in enumerate(shown)} | positions
         ends = end_offsets(connection, [each.stream for each in self._names])
-        return all(positions[number] >= end for number, end in enumerate(ends))
+        if any(positions[number] < end for number, end in enumerate(ends)):
+            return False
+        # The leader's count shows a replica that is behind. It may include a last entry that is the broker's own.
+        return all(positions[n] + 1 >= message_count(connection, each.stream) for n, each in enumerate(self._names))

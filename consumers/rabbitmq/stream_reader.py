@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from brokerlab.consumers.contract import Delivery, Settlement
 from brokerlab.consumers.rabbitmq.mailbox import Mailbox
-from brokerlab.consumers.rabbitmq.subscription import FIRST_PREFETCH, Subscription
+from brokerlab.consumers.rabbitmq.subscription import Subscription
 from brokerlab.transport.amqp import Connection
 from brokerlab.transport.streams import OFFSET_HEADER
 
+_FIRST_PREFETCH = 4
+"""The prefetch until the size of the events is known."""
 _ACK_SECONDS = 2.0
 """No delivery stays unacknowledged for much more than twice this."""
 
@@ -43,7 +45,7 @@ class StreamReader(Subscription):
         self._carried_bytes = 0
         self._paused = False
         self._check_at, self._newest_at_check = time.monotonic() + _ACK_SECONDS, 0
-        super().__init__(connection, stream, shard, min(window, FIRST_PREFETCH), {OFFSET_HEADER: offset}, self._box)
+        super().__init__(connection, stream, shard, min(window, _FIRST_PREFETCH), {OFFSET_HEADER: offset}, self._box)
 
     def collect(self) -> list[Delivery]:
         if deliveries := super().collect():

@@ -13,8 +13,6 @@ from brokerlab.errors import BrokerError
 from brokerlab.transport.amqp import Connection
 from brokerlab.transport.amqp_messages import unpack
 
-FIRST_PREFETCH = 4
-"""Where the prefetch can change, it starts at this until the size of the events is known."""
 _GATHER_SECONDS = 0.025
 
 

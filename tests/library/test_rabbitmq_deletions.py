@@ -73,6 +73,19 @@ def test_a_stream_that_is_made_again_is_read_from_its_start(make_topic, count, c
 
 @STREAM
 @pytest.mark.slow
+def test_a_stream_that_is_made_again_and_stays_empty_holds_up_no_other_shard(make_topic):
+    topic, handled = make_topic(shards=2), []
+    send(topic, range(20))
+    key = next(each.key for each in take(topic, 20) if each.shard == 1)
+    topic.lane.admin.call("queue_delete", topic.lane.stream(0))
+    with make_topic(shards=2).producer() as producer:
+        producer.send({"n": 20}, key=key)
+    topic.consumer("g", handled.append).run(until_idle=True)
+    assert numbers(handled) == [20]
+
+
+@STREAM
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", [None, 1])
 def test_a_stream_that_is_made_again_under_a_consumer_loses_no_new_event(make_topic, prefetch):
     topic, handled, replaced = make_topic(shards=1), [], threading.Event()

@@ -32,7 +32,7 @@ def send_sized(topic, sizes):
 
 
 @lanes(*RABBIT)
-@pytest.mark.quick_on("rabbitmq-keyed", "rabbitmq-stream")
+@pytest.mark.quick_on("rabbitmq-classic", "rabbitmq-keyed", "rabbitmq-stream")
 @pytest.mark.usefixtures("_small_limit")
 @pytest.mark.parametrize("small", [0, 100])
 def test_large_events_are_held_within_the_limit_also_after_small_ones(make_topic, small):
@@ -75,7 +75,7 @@ def test_small_events_fill_the_usual_window_while_nothing_is_settled(make_topic,
 
 
 @lanes("rabbitmq-classic")
-def test_a_slow_handler_hands_back_what_would_wait_too_long(topic, monkeypatch):
+def test_a_slow_handler_hands_back_what_would_wait_too_long_and_keeps_the_order(topic, monkeypatch):
     monkeypatch.setattr(pace, "WAIT_SECONDS", 0.1)
     monkeypatch.setattr(pace, "PERIOD_SECONDS", 0.1)
     send(topic, range(200))
@@ -86,7 +86,7 @@ def test_a_slow_handler_hands_back_what_would_wait_too_long(topic, monkeypatch):
         assert len(handled) < 50
         hurry.set()
         until(lambda: len(handled) >= 200)
-    assert sorted(numbers(handled)) == list(range(200))
+    assert numbers(handled) == list(range(200))
 
 
 @lanes("rabbitmq-stream")

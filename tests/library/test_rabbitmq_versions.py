@@ -13,3 +13,17 @@ def test_no_priority_puts_an_event_behind_the_unmarked_ones_of_a_quorum_queue(to
             producer.send(1, key="k", id=str(priority), priority=priority)
     priorities = {record.id: record.properties.priority for record in topic.lane.drain("g")}
     assert priorities == dict(zip(["0", "3", "9", "None"], [*sent, None], strict=True))
+
+
+@pytest.mark.parametrize("lane", ["rabbitmq-quorum", "rabbitmq-keyed", "rabbitmq-stream"])
+def test_quorum_queues_ask_for_a_lost_nodes_events_at_once(topic, monkeypatch):
+    declared, call = {}, topic.lane.admin.call
+
+    def note(method, *args, **options):
+        if options.get("arguments", {}).get("x-queue-type") == "quorum" and "scratch" not in args[0]:
+            declared[args[0]] = options["arguments"].get("x-consumer-disconnected-timeout")
+        return call(method, *args, **options)
+
+    monkeypatch.setattr(topic.lane.admin, "call", note)
+    topic.create()
+    assert set(declared.values()) == {100}

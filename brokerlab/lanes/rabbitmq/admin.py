@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from brokerlab.errors import BrokerError
+from brokerlab.errors import BrokerError, Unreachable
 from brokerlab.transport.addresses import AmqpAddress
 from brokerlab.transport.amqp import FORBIDDEN, LOCKED, NOT_FOUND, Connection, Refused
 
@@ -18,6 +18,10 @@ STREAMS_SAVED = "brokerlab:streams-saved"
 """An exchange whose presence says that the cluster's first stream is older than that."""
 
 log = logging.getLogger("brokerlab")
+
+
+class QueueDown(Unreachable):
+    """The queue exists, and its node is down or has not started it yet."""
 
 
 @contextlib.contextmanager
@@ -59,6 +63,8 @@ class RabbitAdmin:
         except Refused as error:
             if error.code != NOT_FOUND:
                 raise
+            if f"NOT_FOUND - no {kind} " not in str(error):  # RabbitMQ uses the same code for both
+                raise QueueDown(str(error)) from None
         return None
 
     def ensure_exchange(self, name: str) -> None:

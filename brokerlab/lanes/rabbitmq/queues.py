@@ -5,6 +5,7 @@ import logging
 import queue
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from brokerlab.consumers.rabbitmq.pace import Pace
 from brokerlab.consumers.rabbitmq.queues import AdaptivePrefetchSource, QueueSource, SharedQueueSource
 from brokerlab.errors import InputError, Unreachable
 from brokerlab.lanes.contract import ShardView, SourceOptions
-from brokerlab.lanes.rabbitmq.admin import RabbitAdmin, if_permitted
+from brokerlab.lanes.rabbitmq.admin import QueueDown, RabbitAdmin, if_permitted
 from brokerlab.lanes.rabbitmq.lane import QUORUM, SAFE_DEAD_LETTERING, SINGLE_ACTIVE, RabbitLane
 from brokerlab.lanes.start import Start
 from brokerlab.transport.amqp import REQUEST_SECONDS
@@ -84,9 +85,11 @@ class ClassicLane(RabbitLane):
         return max(e.consumer_count for e in found), [ShardView(e.message_count, e.consumer_count) for e in found]
 
     def drain(self, group: str) -> Iterator[Record]:
+        """A queue whose node is down gives nothing."""
         for name in self._queues([group], self.shard_count()):
-            if found := self.admin.find("queue", name):
-                yield from drain_queue(self.admin, name, found.message_count)
+            with suppress(QueueDown):
+                if found := self.admin.find("queue", name):
+                    yield from drain_queue(self.admin, name, found.message_count)
 
 
 class QuorumLane(ClassicLane):

@@ -16,7 +16,7 @@ from brokerlab.lanes.rabbitmq.lane import QUORUM, SAFE_DEAD_LETTERING, SINGLE_AC
 from brokerlab.lanes.rabbitmq.queues import MAX_PREFETCH, drain_queue
 from brokerlab.lanes.start import Start, check_offsets
 from brokerlab.transport import streams
-from brokerlab.transport.amqp_messages import TIME_HEADER, record_of, sent_at
+from brokerlab.transport.amqp_messages import record_of, sent_at
 from brokerlab.transport.record import Record
 
 _NEVER_DROPS = QUORUM | SINGLE_ACTIVE | {"x-delivery-limit": -1}
@@ -124,16 +124,12 @@ class StreamLane(RabbitLane):
     def end_offsets(self) -> list[int]:
         return streams.end_offsets(self.admin.connection, self._streams())
 
-    def first_offsets(self, ends: Sequence[int]) -> list[int]:
-        firsts = []
-        for shard, end in enumerate(ends):
-            with closing(streams.read(self.admin.connection, self.stream(shard), 0, end)) as messages:
-                firsts.append(next(messages, (end,))[0])
-        return firsts
+    def first_offsets(self, ends: Sequence[int] | None = None) -> list[int]:
+        return streams.first_offsets(self.admin.connection, self._streams(), ends)
 
     def _resolve(self, start: Start) -> Mapping[int, int]:
         if start == "start":  # not 0: what retention removed before the group was placed is no loss to it
-            return dict(enumerate(streams.first_offsets(self.admin.connection, self._streams())))
+            return dict(enumerate(self.first_offsets()))
         ends = self.end_offsets()
         if isinstance(start, Mapping):
             check_offsets(start, self.first_offsets(ends), ends)
@@ -202,8 +198,7 @@ class StreamLane(RabbitLane):
 
 
 def _before(properties: Any, time: datetime) -> bool:
-    """Another program's event has at best a time in whole seconds. In doubt it is read, not skipped."""
-    sent = (properties.headers or {}).get(TIME_HEADER)
-    if isinstance(sent, int):
-        return sent < time.timestamp() * 1000
-    return properties.timestamp is not None and properties.timestamp + 1 <= time.timestamp()
+    """A time in whole seconds stands for any moment of that second. In doubt the event is read, not skipped."""
+    if (sent := sent_at(properties)) is None:
+        return False
+    return sent + 1 <= time.timestamp() if isinstance(sent, int) else sent < time.timestamp()
