@@ -105,6 +105,11 @@ class Group(RuleBasedStateMachine):
         if self.running:
             self.call(0, result, False)
 
+    @rule(result=st.sampled_from(["fails", "away", "later", "sends"]), calls=st.integers(2, 10))
+    def repeat(self, result, calls):
+        for _ in range(calls):
+            self.work(result, 4)
+
     def check_order(self, called):
         for index, each in enumerate(called):
             before = {(each.shard, n) for n, key in enumerate(self.log[each.shard][: each.offset]) if key == each.key}
