@@ -128,7 +128,7 @@ class Cluster(ABC):
         child.kill()
 
     def freeze(self, node: int) -> None:
-        self.children[f"node-{node}"].signal(signal.SIGSTOP)
+        self.children[f"node-{node}"].freeze()
 
     def thaw(self, node: int) -> None:
         self.children[f"node-{node}"].signal(signal.SIGCONT)

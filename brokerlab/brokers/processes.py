@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+_FREEZE_SECONDS = 5
 _lock = threading.Lock()
 
 
@@ -88,6 +90,19 @@ class Child:
         if self._guarded:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 (os.killpg if group else os.kill)(self.pid, number)
+
+    def freeze(self) -> None:
+        """Return once its group has stopped. Until one of a process's threads gets to the signal, the others run on."""
+        import psutil  # few commands ever freeze anything
+
+        self.signal(signal.SIGSTOP)
+        still, deadline = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE), time.monotonic() + _FREEZE_SECONDS
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):  # it has ended
+                while os.getpgid(pid) == self.pid and psutil.Process(pid).status() not in still:
+                    if time.monotonic() > deadline:
+                        return
+                    time.sleep(0.001)
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)

@@ -77,7 +77,7 @@ class Faults:
     def freeze(self, worker: Worker) -> None:
         self._record("freeze-worker", worker.name)
         worker.frozen = True
-        worker.child.signal(signal.SIGSTOP)
+        worker.child.freeze()
 
     def thaw(self, worker: Worker) -> None:
         self._crew.record("repair", target=worker.name)
