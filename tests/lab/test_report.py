@@ -90,8 +90,8 @@ def test_a_reader_can_follow_an_anomaly_and_replay_the_run(tmp_path, addresses):
 
 @pytest.mark.slow
 def test_a_users_keys_and_errors_stay_text(tmp_path, env):
-    (tmp_path / "<b>.jsonl").write_text("".join(json.dumps({"k": HOSTILE, "n": n}) + "\n" for n in range(3)))
-    (tmp_path / "mine.py").write_text("def handle(message): raise ValueError(message.key)")
+    (tmp_path / "<b>.jsonl").write_text("".join(json.dumps({"k": HOSTILE, "n": n}) + "\n" for n in range(4)))
+    (tmp_path / "mine.py").write_text("def handle(message):\n    if message.value['n']: raise ValueError(message.key)")
     options = ["--events", "<b>.jsonl", "--key", "k", "--handler", "mine:handle", "--lane", "rabbitmq-quorum"]
     done = cli("compare", "ordering:keyed", *options, "--out", "run", cwd=tmp_path, env=env, status=1)
     assert "\x1b" not in done.stdout + done.stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -88,7 +89,10 @@ def test_a_crash_ends_the_trials_own_broker_and_the_next_gets_another(folder):
 
 @pytest.mark.slow
 def test_ctrl_c_reaches_the_trial_in_its_process(folder, env):
-    with started([BROKERLAB, "compare", "mine.py:hang", "--lane", "kafka", "--out", "run"], folder, env) as command:
+    # A test run in the background ignores SIGINT, and its children would inherit that.
+    heeding = "import os, sys; from signal import *; signal(SIGINT, SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    compare = [BROKERLAB, "compare", "mine.py:hang", "--lane", "kafka", "--out", "run"]
+    with started([sys.executable, "-c", heeding, *compare], folder, env) as command:
         until((folder / "pids").exists)
         command.signal(signal.SIGINT)
         assert command.wait(60) == 130

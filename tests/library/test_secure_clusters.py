@@ -118,7 +118,7 @@ def test_the_lab_shows_no_password_anywhere(secure, tmp_path):
         process, command_lines = psutil.Popen(command, env=env, stdout=output, stderr=output), set()
         while process.poll() is None:
             with suppress(psutil.Error):
-                command_lines |= {" ".join(child.cmdline()) for child in process.children()}
+                command_lines |= {" ".join(child.cmdline()) for child in process.children(recursive=True)}
             time.sleep(0.05)
     assert process.returncode == 0, (tmp_path / "output").read_text()
     assert any("trials.worker" in line for line in command_lines)
