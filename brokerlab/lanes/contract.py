@@ -119,9 +119,9 @@ class Lane(ABC):
     def observe(self, group: str) -> tuple[int | None, list[ShardView]]:
         """How many consumers the group has, and each shard. It takes no event, and changes no order or count."""
 
+    @abstractmethod
     def letter_counter(self, group: str) -> Callable[[], Counter[int]]:
         """A function that counts, by shard, the letters not yet redriven. Each call reads only what is new."""
-        return lambda: Counter(each.origin.shard or 0 for each in self.dead_letters(group))
 
     def positions(self, group: str) -> list[int] | None:
         """The next offset to read in each shard, or None where there is none or it cannot be told."""
