@@ -21,6 +21,8 @@ from brokerlab.transport.streams import OFFSET_HEADER, end_offsets, first_offset
 COMMIT_SECONDS = 0.2
 _ECHO_SECONDS = 5.0
 """A checkpoint that does not come back in this time went unsent because another member outranks this one."""
+_CLAIM_SECONDS = 2.0
+"""How long a newcomer's claim counts. It can be heard before the checkpoint that makes this member the owner."""
 _REDRIVE_PREFETCH = 100
 
 log = logging.getLogger("brokerlab")
@@ -34,6 +36,7 @@ class _Shard:
     held: list[int] = field(default_factory=list)
     awaited: str | None = None
     written_at: float = field(default_factory=time.monotonic)
+    claimed_until: float = 0.0
     progress: OffsetTracker | None = None
     """Set while this member owns the shard."""
     reader: StreamReader | None = None
@@ -222,7 +225,10 @@ class StreamSource(AmqpSource):
     def _tend(self) -> None:
         if self._copy_returned:
             raise Refused(f"the stream {self._names[0].shown} is gone", NOT_FOUND)
-        leaving = {number for number in self._claims.outranked() if self._shards[number].held}
+        now = time.monotonic()
+        for number in self._claims.outranked():
+            self._shards[number].claimed_until = now + _CLAIM_SECONDS
+        leaving = {number for number, shard in self._shards.items() if shard.held and now < shard.claimed_until}
         for number, shard in self._shards.items():
             age = time.monotonic() - shard.written_at
             if shard.awaited:
