@@ -58,6 +58,7 @@ class Processor:
         self.handler = handler
         self._topic, self._group, self._codec, self._retry, self._batched = topic, group, codec, retry, batched
         self._dead_letters, self._crashes, self._observers = dead_letters, crashes, observers
+        self._decode: Callable[[bytes], object] = self._decode_first
         self._codec_check = CodecCheck(self._message, in_hand)
         self._codec_check.proven = not checks_codec
 
@@ -139,13 +140,15 @@ class Processor:
             key = None if delivery.key is None else delivery.key.decode()
         except UnicodeDecodeError:
             key = BinaryKey.of(delivery.key or b"")
-        if (body := delivery.body) is None:
-            value = None
-        else:
-            value = self._codec.decode(body)
-            self._codec_check.proven = True
+        value = None if (body := delivery.body) is None else self._decode(body)
         shard, offset = delivery.shard or 0, delivery.offset
         return Message(delivery.id, key, value, self._group, attempt, self._topic, shard, offset, headers, body is None)
+
+    def _decode_first(self, body: bytes) -> object:
+        """The first value that decodes proves the codec, which is called directly from then on."""
+        value = self._codec.decode(body)
+        self._codec_check.proven, self._decode = True, self._codec.decode
+        return value
 
     def _write_dead_letter(self, batch: Batch, failure: Failure) -> Outcome:
         (delivery,) = batch.deliveries
