@@ -86,17 +86,21 @@ class Relay:
         self._remove_confirmed()
         held: set[bytes | None] = set()
         refusal = ""
-        for table in self._store.tables():
-            after = 0
-            while not self._stopped.is_set() and (page := self._store.page(table, after)):
-                after = page[-1].position
-                for row, receipt in self._send([row for row in page if row.record.key not in held]):
-                    if not receipt.permanent:
-                        raise BrokerError(receipt.reason)
-                    if row.record.key is not None:
-                        held.add(row.record.key)
-                    refusal = refusal or f"event {receipt.id} is refused: {receipt.reason}"
+        after = dict.fromkeys(self._store.tables(), 0)
+        while not self._stopped.is_set() and (page := self._next_page(after)):
+            after[page[-1].table] = page[-1].position
+            for row, receipt in self._send([row for row in page if row.record.key not in held]):
+                if not receipt.permanent:
+                    raise BrokerError(receipt.reason)
+                if row.record.key is not None:
+                    held.add(row.record.key)
+                refusal = refusal or f"event {receipt.id} is refused: {receipt.reason}"
         return refusal
+
+    def _next_page(self, after: dict[str, int]) -> list[Row]:
+        """From the oldest table that has rows. Older tables are read last, so no newer row can pass one of theirs."""
+        pages = [self._store.page(table, after[table]) for table in reversed(after)]
+        return next(filter(None, reversed(pages)), [])
 
     def _send(self, rows: list[Row]) -> list[tuple[Row, Receipt]]:
         """Send the rows and remove those that are confirmed. Returns those that failed."""

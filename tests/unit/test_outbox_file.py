@@ -8,6 +8,7 @@ import pytest
 from support import until
 
 from brokerlab import InputError, JsonCodec, Outbox, Receipt
+from brokerlab.producers.outbox_store import OutboxStore
 from brokerlab.producers.packing import Packer
 
 VERSION_1 = """
@@ -48,6 +49,27 @@ def test_rows_of_version_1_go_first_and_whole(tmp_path):
         assert shop.execute("SELECT id FROM brokerlab_outbox_v1").fetchall() == [("not ours",)]
     got = [(each.id, each.key, each.body, each.headers) for each in broker.records]
     assert got == [("old", b"k", b"1", [("a", "text"), ("b", b"\xff")]), ("new", b"k", None, [])]
+
+
+def test_a_row_of_version_1_that_comes_while_the_relay_looks_still_goes_first(tmp_path, monkeypatch):
+    broker, page = Broker(), OutboxStore.page
+    with closing(sqlite3.connect(tmp_path / "shop.db", check_same_thread=False)) as shop:
+        shop.execute(VERSION_1)
+        coming = [("v1", "old"), ("v2", "new")]
+
+        def page_and_then_commit(store, table, after):
+            rows = page(store, table, after)
+            with shop:
+                while coming and table.endswith("v1"):
+                    version, name = coming.pop(0)
+                    insert = f"INSERT INTO brokerlab_outbox_{version} VALUES (NULL, 'lane:topic', ?, ?, ?, '[]')"
+                    shop.execute(insert, [name, b"k", b"1"])
+            return rows
+
+        monkeypatch.setattr(OutboxStore, "page", page_and_then_commit)
+        with broker.outbox(tmp_path / "shop.db"):
+            until(lambda: len(broker.records) == 2)
+    assert [each.id for each in broker.records] == ["old", "new"]
 
 
 @pytest.mark.parametrize(
